@@ -1,0 +1,47 @@
+"""Timing and tables for the benchmarks."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import torch
+
+CYCA = [sys.executable, "-m", "cyca"]
+
+
+def run_timed(command: Sequence[object]) -> tuple[float, float]:
+    """A whole process: its seconds, start-up included, and its peak resident memory in GiB."""
+    start = time.perf_counter()
+    process = subprocess.Popen([str(part) for part in command], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"failed: {command}")
+    return time.perf_counter() - start, usage.ru_maxrss / 2**20
+
+
+def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Median seconds of each, after a warm-up. They take turns, so that a noisy machine slows all alike."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, function in contenders.items():
+            time.sleep(0.05)  # lets the last one's threads stop spinning
+            start = time.perf_counter()
+            function()
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(title: str, columns: Iterable[str]) -> None:
+    columns = list(columns)
+    print(f"\n{title}\n")
+    row(*columns)
+    row(*["---"] * len(columns))

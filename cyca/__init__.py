@@ -1,0 +1,25 @@
+"""Make a vision model trained on one kind of image work on another.
+
+Every command is also a function here. They are imported on first use, because PyTorch takes seconds to load.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from cyca.errors import CycaError, UsageError
+
+if TYPE_CHECKING:
+    from cyca.workflows.exporting import export
+    from cyca.workflows.inspecting import info
+    from cyca.workflows.translating import translate
+
+__version__ = "0.1.0"
+__all__ = ["CycaError", "UsageError", "export", "info", "translate"]
+
+_WORKFLOWS = {"export": "exporting", "info": "inspecting", "translate": "translating"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _WORKFLOWS:
+        raise AttributeError(f"module 'cyca' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"cyca.workflows.{_WORKFLOWS[name]}"), name)

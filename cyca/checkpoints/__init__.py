@@ -1,0 +1,1 @@
+"""cyca's file format, and recognising other people's files."""

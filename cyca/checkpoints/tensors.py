@@ -1,0 +1,88 @@
+"""Reading named tensors from a .safetensors or PyTorch file, without running any of its code."""
+
+import pickle
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import safetensors
+import torch
+from torch import Tensor, nn
+
+from cyca.errors import CycaError, explain
+
+Tensors = dict[str, Tensor]
+MAX_NESTING = 4
+_WRAPPERS = re.compile(r"(?:(?<=\.)|^)(?:(?:module|_orig_mod)\.)+")
+
+
+def read_tensors(path: Path) -> tuple[Tensors, dict[str, str]]:
+    """Every tensor under its dotted name, less DataParallel's and torch.compile's prefixes, and the metadata."""
+    if not path.is_file():
+        raise CycaError(f"{path} is {'a folder' if path.is_dir() else 'missing'}. Name a .safetensors or .pth file.")
+    with path.open("rb") as file:
+        head = file.read(64)
+    if head.startswith(b"version https://git-lfs"):
+        raise CycaError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    try:
+        if head[8:9] == b"{":
+            with safetensors.safe_open(path, "pt") as archive:
+                content, metadata = {key: archive.get_tensor(key) for key in archive.keys()}, archive.metadata()  # noqa: SIM118
+        else:
+            with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+                content, metadata = torch.load(file, map_location="cpu", weights_only=True), None
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL ([\w.]+)", str(error))):
+            raise CycaError(
+                f"{path} holds a pickled {found[1]}, and loading that could run code. "
+                "Save the weights alone: torch.save(network.state_dict(), path)."
+            ) from None
+        reason = "" if "weights_only" in str(error) else f" ({explain(error)})"
+        raise CycaError(f"{path} is not a whole .safetensors or PyTorch weights file{reason}. Copy it again.") from None
+    return {_WRAPPERS.sub("", name): tensor for name, tensor in _flatten(content)}, metadata or {}
+
+
+def _flatten(content: object, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(content, Mapping) and depth < MAX_NESTING:
+        for key, value in content.items():
+            if isinstance(value, Tensor):
+                yield f"{prefix}{key}", value
+            else:
+                yield from _flatten(value, f"{prefix}{key}.", depth + 1)
+
+
+def under(tensors: Tensors, prefix: str) -> Tensors:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def describe(tensors: Tensors) -> str:
+    examples = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in list(tensors.items())[:3])
+    return f"{len(tensors)} tensors, starting with {examples}" if tensors else "no named tensors"
+
+
+def mismatch(expected: Mapping[str, Tensor], found: Tensors) -> str | None:
+    """The first reason why `found` cannot stand in for `expected`."""
+    for name, tensor in expected.items():
+        if name not in found:
+            return f"{name} is missing"
+        if found[name].shape != tensor.shape:
+            return f"{name} is {list(found[name].shape)}, not {list(tensor.shape)}"
+        if found[name].is_floating_point() != tensor.is_floating_point() or found[name].layout != torch.strided:
+            return f"{name} is stored as {found[name].dtype}, {found[name].layout}"
+    return next((f"{name} is unexpected" for name in found if name not in expected), None)
+
+
+def fill(network: nn.Module, tensors: Tensors, path: Path) -> None:
+    """Give weights to a network that was built on the meta device, so nothing is allocated until all is checked."""
+    expected = network.state_dict()
+    if reason := mismatch(expected, tensors):
+        raise CycaError(f"{path} does not hold the network that it describes: {reason}. Copy or export it again.")
+    weights = {name: tensor.detach().to(expected[name].dtype).contiguous() for name, tensor in tensors.items()}
+    for name, tensor in weights.items():
+        if not tensor.sum().isfinite():
+            raise CycaError(
+                f"{path}: {name} holds NaN or infinity, so its training diverged. Use an earlier checkpoint."
+            )
+    network.load_state_dict(weights, assign=True)
+    network.eval()

@@ -1,0 +1,100 @@
+"""What every command shares: the common options, the two streams and the exit status."""
+
+import functools
+import json
+import logging
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any, get_args
+
+import click
+
+from cyca.errors import CycaError, UsageError, explain
+from cyca.settings import BatchNormStatistics, Precision
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
+        # Looked up each time, because a progress bar swaps the stream to keep lines above itself.
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def options(*decorators: Decorator) -> Decorator:
+    return lambda function: functools.reduce(lambda inner, decorator: decorator(inner), reversed(decorators), function)
+
+
+def choice(literal: Any) -> click.Choice:
+    return click.Choice(get_args(literal), case_sensitive=False)
+
+
+def common(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the options of every command, and turn a user's mistake into one line and an exit status."""
+
+    @click.option("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps.")
+    @click.option("--overwrite", is_flag=True, help="Replace outputs that differ from this command's. Never inputs.")
+    @click.option("--json", "as_json", is_flag=True, help="Print one JSON object per line.")
+    @click.option("--quiet", "-q", is_flag=True, help="No progress or notes; only warnings and errors.")
+    @functools.wraps(function)
+    def command(quiet: bool, **arguments: Any) -> None:
+        log = logging.getLogger("cyca")
+        log.handlers, log.propagate = [_StandardError()], False
+        log.setLevel(logging.WARNING if quiet else logging.INFO)
+        if hasattr(sys.stdout, "reconfigure"):  # file names need not be valid text
+            sys.stdout.reconfigure(errors="surrogateescape")
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            failed = function(**arguments)
+        except KeyboardInterrupt:
+            log.warning("Interrupted. Run the same command to continue.")
+            sys.exit(130)
+        except BrokenPipeError:
+            raise  # Click ends quietly
+        except (CycaError, OSError) as error:
+            log.error("%s", error if isinstance(error, CycaError) else explain(error))
+            sys.exit(2 if isinstance(error, UsageError) else 1)
+        sys.exit(1 if failed else 0)
+
+    return command
+
+
+selection_options = options(
+    click.option("--files-from", metavar="FILE|-", help="Take these paths, one per line or NUL-separated."),
+    click.option("--include", metavar="GLOB", multiple=True, help="Take only the images that match. Repeatable."),
+    click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out the files that match. Repeatable."),
+    click.option("--shard", metavar="I/N", help="Do every Nth image, starting at I (from 0)."),
+    click.option(
+        "--precision", type=choice(Precision), default="auto", help="auto takes the fastest that is accurate."
+    ),
+)
+key_option = click.option("--key", metavar="NAME", help="Which network to take from a file that holds several.")
+generator_options = options(
+    click.option("--range", metavar="LOW:HIGH", help="Black and white in 16-bit files, such as 0:4095 for 12 bits."),
+    click.option(
+        "--batch-norm",
+        type=choice(BatchNormStatistics),
+        help="Batch norm's stored statistics (the default), or each image's, as in pix2pix's test script.",
+    ),
+    key_option,
+)
+
+
+def print_line(text: str) -> None:
+    print(text, flush=True)
+
+
+def print_json(record: dict[str, Any]) -> None:
+    print_line(json.dumps(record))
+
+
+def record_printer(as_json: bool, *fields: str) -> Callable[[dict[str, Any]], None]:
+    """Print each image's record: whole as JSON, or else its fields. Errors have gone to standard error already."""
+
+    def print_fields(record: dict[str, Any]) -> None:
+        if "error" not in record:
+            print_line("\t".join(str(record[field]) for field in fields))
+
+    return print_json if as_json else print_fields

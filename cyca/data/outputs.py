@@ -1,0 +1,164 @@
+"""A folder of outputs that knows which of its files cyca made, and from what.
+
+Each run appends to a journal of its own, so shards need no shared lock. An entry is written before its file is moved
+into place. A kill at any moment therefore leaves no file that a later run could take for someone else's.
+"""
+
+import contextlib
+import enum
+import json
+import os
+import secrets
+import shutil
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+
+from cyca.errors import CycaError
+from cyca.files import digest_of_bytes, digest_of_file
+
+SIDE_FOLDER = ".cyca"
+
+
+class Origin(NamedTuple):
+    """What an output was made from. The stamp is taken before the source is read, and spares reading it again."""
+
+    settings: str
+    stamp: str
+    digest: str
+
+
+class Entry(NamedTuple):
+    out: str
+    settings: str
+    source_stamp: str
+    source_digest: str
+    stamp: str
+    digest: str
+
+
+class State(enum.Enum):
+    TO_DO = enum.auto()
+    DONE = enum.auto()
+    OTHER_SETTINGS = enum.auto()
+    FOREIGN = enum.auto()
+    INPUT = enum.auto()
+
+
+def source_stamp(path: str) -> str:
+    """Includes the change time, which no program can set back."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ""
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
+
+
+def _output_stamp(status: os.stat_result) -> str:
+    return f"{status.st_size}:{status.st_mtime_ns}"
+
+
+class OutputFolder:
+    def __init__(self, root: Path, inputs: Iterable[str], side: Path | None = None) -> None:
+        self.root, self.side = root, side or root / SIDE_FOLDER
+        self._prefix = "" if root == Path() else os.path.join(root, "")
+        self._inputs = inputs
+        self._input_identities: set[tuple[int, int]] | None = None
+        self._entries: dict[str, list[Entry]] = {}
+        for journal in sorted(self.side.glob("outputs-*.jsonl")):
+            with journal.open("rb") as lines:
+                for line in lines:
+                    with contextlib.suppress(ValueError, TypeError):  # a line cut off by a kill
+                        entry = Entry(**json.loads(line))
+                        self._entries.setdefault(entry.out, []).append(entry)
+
+    def path(self, relative: str) -> str:
+        return self._prefix + relative
+
+    def state(self, relative: str, source: str, settings: str) -> State:
+        path = self.path(relative)
+        try:
+            status = os.lstat(path)
+        except OSError:
+            return State.TO_DO
+        if self._is_input(status):
+            return State.INPUT
+        entries = self._entries.get(relative, [])
+        ours = [entry for entry in entries if entry.stamp == _output_stamp(status)]
+        if not ours and entries and os.path.isfile(path):  # copying a folder changes its times
+            digest = digest_of_file(path)
+            ours = [entry for entry in entries if entry.digest == digest]
+        if not ours:
+            # A power cut can leave a renamed file empty.
+            return State.TO_DO if entries and status.st_size == 0 else State.FOREIGN
+        ours = [entry for entry in ours if entry.settings == settings]
+        if not ours:
+            return State.OTHER_SETTINGS
+        if source_stamp(source) in {entry.source_stamp for entry in ours}:
+            return State.DONE
+        unchanged = os.path.isfile(source) and digest_of_file(source) in {entry.source_digest for entry in ours}
+        return State.DONE if unchanged else State.TO_DO
+
+    def _is_input(self, status: os.stat_result) -> bool:
+        if self._input_identities is None:
+            self._input_identities = set()
+            for path in self._inputs:
+                for look in os.lstat, os.stat:
+                    with contextlib.suppress(OSError):
+                        found = look(path)
+                        self._input_identities.add((found.st_dev, found.st_ino))
+        return (status.st_dev, status.st_ino) in self._input_identities
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Callable[[str, Origin, bytes | Path], None]]:
+        """Yield a thread-safe function that publishes bytes, or a copy of a file, under a relative path."""
+        run = secrets.token_hex(6)
+        scratch, turn = self.side / f"partial-{run}", threading.Lock()
+        try:
+            self.side.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise CycaError(
+                f"--out: cannot create {error.filename}: {error.strerror}. Choose another folder."
+            ) from None
+        self._sweep()
+
+        def publish(relative: str, origin: Origin, content: bytes | Path) -> None:
+            temporary, path = f"{scratch}/{threading.get_ident()}", self.path(relative)
+            if isinstance(content, Path):
+                shutil.copyfile(content, temporary)
+                digest = digest_of_file(temporary)
+            else:
+                with open(temporary, "wb") as file:
+                    file.write(content)
+                digest = digest_of_bytes(content)
+            entry = Entry(relative, *origin, _output_stamp(os.stat(temporary)), digest)
+            with turn:
+                journal.write(json.dumps(entry._asdict()).encode() + b"\n")
+                journal.flush()
+            try:
+                os.replace(temporary, path)
+            except FileNotFoundError:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                os.replace(temporary, path)
+
+        try:
+            with filelock.FileLock(f"{scratch}.lock"), (self.side / f"outputs-{run}.jsonl").open("ab") as journal:
+                scratch.mkdir()
+                yield publish
+        finally:
+            _remove(scratch)
+
+    def _sweep(self) -> None:
+        """Remove what killed runs left half written. A live run holds its lock."""
+        for scratch in self.side.glob("partial-" + "?" * 12):
+            with contextlib.suppress(filelock.Timeout, OSError), filelock.FileLock(f"{scratch}.lock", timeout=0):
+                _remove(scratch)
+
+
+def _remove(scratch: Path) -> None:
+    shutil.rmtree(scratch, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        os.unlink(f"{scratch}.lock")

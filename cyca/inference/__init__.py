@@ -1,0 +1,1 @@
+"""Running trained networks: fast paths, tiling, the streaming pipeline and ONNX."""

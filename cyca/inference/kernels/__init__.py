@@ -1,0 +1,35 @@
+"""The work between two convolutions, in one pass over memory each.
+
+`plain` is the reference. `cpu` (Numba) and `cuda` (Triton) are fused forms with the same functions.
+All tensors are contiguous NHWC, and nothing here has gradients.
+"""
+
+import functools
+import importlib
+import logging
+import os
+from types import ModuleType
+
+import torch
+
+from cyca.errors import explain
+from cyca.inference.kernels import plain
+
+log = logging.getLogger(__name__)
+
+
+def kernels_for(device: torch.device) -> ModuleType:
+    return plain if os.environ.get("CYCA_KERNELS") == "plain" or device.type == "mps" else _fused_if_working(device)
+
+
+@functools.cache
+def _fused_if_working(device: torch.device) -> ModuleType:
+    try:
+        fused = importlib.import_module(f"{__name__}.{device.type}")
+        fused.row_moments(torch.zeros(1, 1, 1, 64, device=device))
+    except ImportError:
+        return plain
+    except Exception as error:  # such as Triton without a C compiler
+        log.info("Using plain kernels, because the fused ones do not run here: %s", explain(error))
+        return plain
+    return fused

@@ -1,0 +1,140 @@
+"""The kernels of `plain`, fused with Numba. Numba has no bfloat16, so it travels as its uint16 bits."""
+
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numba import types
+from numba.extending import overload
+from torch import Tensor
+
+from cyca.inference.kernels.plain import standardising_affine
+
+__all__ = ["activate", "row_moments", "standardising_affine"]
+
+# Sharing PyTorch's OpenMP threads keeps two pools from spinning against each other.
+numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
+_OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "fastmath": {"contract", "nsz", "nnan"}}
+
+
+def _load(value: Any) -> Any:
+    """A stored value as float32. Compiled code only."""
+
+
+def _stored(value: Any, like: Any) -> Any:
+    """A float32 as the array `like` stores it. Compiled code only."""
+
+
+@overload(_load)
+def _load_by_type(value: Any) -> Any:
+    def from_bfloat16(value: Any) -> Any:
+        return np.uint32(np.uint32(value) << np.uint32(16)).view(np.float32)
+
+    def unchanged(value: Any) -> Any:
+        return value
+
+    return from_bfloat16 if value == types.uint16 else unchanged
+
+
+@overload(_stored)
+def _stored_by_type(value: Any, like: Any) -> Any:
+    def to_bfloat16(value: Any, like: Any) -> Any:
+        return np.uint16(np.uint32(np.float32(value).view(np.uint32) + np.uint32(0x8000)) >> np.uint32(16))
+
+    def to_byte(value: Any, like: Any) -> Any:
+        return np.uint8(np.int32(min(max(value + np.float32(0.5), np.float32(0)), np.float32(255))))
+
+    def to_signed_byte(value: Any, like: Any) -> Any:
+        return np.int8(np.int32(min(max(np.rint(value), np.float32(-128)), np.float32(127))))
+
+    def unchanged(value: Any, like: Any) -> Any:
+        return value
+
+    return {types.uint16: to_bfloat16, types.uint8: to_byte, types.int8: to_signed_byte}.get(like.dtype, unchanged)
+
+
+@numba.njit(**_OPTIONS)
+def _moments_of_row(row: Any, moments: Any) -> None:
+    width, channels = row.shape
+    total, squares, low, high = moments[0], moments[1], moments[2], moments[3]
+    # Summing differences from one pixel keeps the variance of a nearly flat row.
+    origin = row[width // 2]
+    for c in range(channels):
+        total[c] = squares[c] = low[c] = high[c] = 0
+    for w in range(0, width - 3, 4):
+        for c in range(channels):
+            centre = _load(origin[c])
+            p, q = _load(row[w, c]) - centre, _load(row[w + 1, c]) - centre
+            r, s = _load(row[w + 2, c]) - centre, _load(row[w + 3, c]) - centre
+            total[c] += (p + q) + (r + s)
+            squares[c] += (p * p + q * q) + (r * r + s * s)
+            low[c] = min(low[c], min(min(p, q), min(r, s)))
+            high[c] = max(high[c], max(max(p, q), max(r, s)))
+    for c in range(channels):
+        centre = _load(origin[c])
+        for w in range(width - width % 4, width):
+            p = _load(row[w, c]) - centre
+            total[c] += p
+            squares[c] += p * p
+            low[c], high[c] = min(low[c], p), max(high[c], p)
+        mean = total[c] / np.float32(width)
+        squares[c] = max(squares[c] / np.float32(width) - mean * mean, np.float32(0))
+        total[c], low[c], high[c] = mean + centre, low[c] + centre, high[c] + centre
+
+
+@numba.njit(parallel=True, error_model="numpy", **_OPTIONS)
+def _moments_of_rows(rows: Any, moments: Any) -> None:
+    for index in numba.prange(len(rows)):
+        _moments_of_row(rows[index], moments[index])
+
+
+@numba.njit(inline="always")
+def _reflected(index: int, size: int) -> int:
+    return size - 1 - abs(size - 1 - abs(index))
+
+
+@numba.njit(**_OPTIONS)
+def _activate_row(index: int, x: Any, affine: Any, slope: Any, out: Any, channel: int, skip: Any) -> None:
+    _, height, width, channels = x.shape
+    n, out_row = index // out.shape[1], index % out.shape[1]
+    pad = (out.shape[1] - height) // 2
+    h = _reflected(out_row - pad, height)
+    scale, shift, source, target, first = affine[n, 0], affine[n, 1], x[n, h], out[n, out_row], np.uint64(channel)
+    for column in range(width + 2 * pad):
+        w = _reflected(column - pad, width)
+        for c in range(np.uint64(channels)):
+            y = _load(source[w, c]) * scale[c] + shift[c]
+            y = max(y, y * slope)
+            if skip is not None:
+                y += _load(skip[n, h, w, c])
+            target[column, first + c] = _stored(y, out)
+
+
+@numba.njit(parallel=True, **_OPTIONS)
+def _activate_rows(x: Any, affine: Any, slope: Any, out: Any, channel: int, skip: Any) -> None:
+    for index in numba.prange(out.shape[0] * out.shape[1]):
+        _activate_row(np.int64(index), x, affine, slope, out, channel, skip)
+
+
+def _array(x: Tensor) -> np.ndarray:
+    return (x.view(torch.uint16) if x.dtype == torch.bfloat16 else x).numpy()
+
+
+def _use_torch_threads() -> None:
+    numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+
+
+def row_moments(x: Tensor) -> Tensor:
+    _use_torch_threads()
+    moments = torch.empty(*x.shape[:2], 4, x.shape[3])
+    _moments_of_rows(_array(x.flatten(0, 1)), moments.flatten(0, 1).numpy())
+    return moments
+
+
+def activate(
+    x: Tensor, affine: Tensor, slope: float, out: Tensor, channel: int = 0, skip: Tensor | None = None
+) -> None:
+    _use_torch_threads()
+    added = None if skip is None else _array(skip)
+    _activate_rows(_array(x), affine.numpy(), np.float32(slope), _array(out), channel, added)

@@ -1,0 +1,91 @@
+"""Writing self-contained ONNX files, and checking them against PyTorch."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor, nn
+
+from cyca.errors import CycaError, explain
+
+OPSET = 18
+FLOAT_TOLERANCE = 1e-3
+
+
+def trace(graph: nn.Module, example: Tensor, axes: dict[int, str], names: tuple[str, str]) -> onnx.ModelProto:
+    """Export with the given axes left dynamic. The exporter's notes, which hold local paths, are dropped."""
+    for library in "torch.onnx", "onnxscript", "onnx_ir":
+        logging.getLogger(library).setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
+        program = torch.onnx.export(
+            graph.eval(),
+            (example,),
+            input_names=names[:1],
+            output_names=names[1:],
+            dynamic_shapes=[dict.fromkeys(axes, torch.export.Dim.DYNAMIC)],
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    model = program.model_proto
+    # Inferred inner shapes only hold for sizes like the example's.
+    del model.graph.value_info[:]
+    inner = model.graph
+    parts: list[Any] = [model, inner, *inner.node, *inner.input, *inner.output, *inner.initializer]
+    for part in parts:
+        del part.metadata_props[:]
+        part.ClearField("doc_string")
+    for value in model.graph.input[0], model.graph.output[0]:
+        for axis, dimension in enumerate(value.type.tensor_type.shape.dim):
+            if dimension.HasField("dim_param"):
+                dimension.dim_param = axes[axis]
+    return model
+
+
+def open_session(model: bytes | Path, threads: int = 0) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, threads
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def largest_difference(model: bytes, graph: nn.Module, examples: Sequence[Tensor]) -> float:
+    """Run the file and the module, and refuse a file that is more than a level, or 1e-3 in floats, away."""
+    largest = 0.0
+    session = open_session(model)
+    for example in examples:
+        shape = "x".join(map(str, example.shape))
+        with torch.no_grad():
+            expected = graph(example).numpy()
+        try:
+            found = session.run(None, {session.get_inputs()[0].name: example.numpy()})[0]
+        except Exception as error:
+            raise CycaError(
+                f"The ONNX file does not run at {shape} ({explain(error)}), so it was not written."
+            ) from None
+        # A level is a 255th of the range, whatever the depth.
+        limit = FLOAT_TOLERANCE if expected.dtype.kind == "f" else np.iinfo(expected.dtype).max / 255
+        difference = float(np.abs(found.astype(float) - expected).max()) if found.shape == expected.shape else np.inf
+        if not difference <= limit:
+            raise CycaError(
+                f"The ONNX file differs from PyTorch by {difference:.3g} at {shape}, so it was not written."
+            )
+        largest = max(largest, difference)
+    return largest
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    try:
+        return {
+            entry.key: entry.value for entry in onnx.load(path, "protobuf", load_external_data=False).metadata_props
+        }
+    except Exception as error:
+        raise CycaError(f"{path} is not a whole ONNX file ({explain(error)}). Export it again.") from None

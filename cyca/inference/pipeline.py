@@ -1,0 +1,165 @@
+"""Streaming many images through a network: threads decode ahead of it and encode behind it, in bounded memory."""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cyca.devices import cpu_cores
+from cyca.errors import CycaError
+
+Job = TypeVar("Job")
+Context = TypeVar("Context")
+Outcome = TypeVar("Outcome", covariant=True)
+
+BYTES_IN_FLIGHT = 2**28  # on each side of the network
+WINDOW_BYTES, WINDOW_IMAGES = 2**22, 512  # how far to look for images that can share a batch
+SMALL_IMAGE_BYTES, SMALL_IMAGES_PER_TASK = 2**15, 32
+
+
+@dataclass
+class Loaded(Generic[Context]):
+    pixels: np.ndarray  # HWC
+    variant: Hashable  # images share a batch if their pixels' shape and type and this agree
+    context: Context
+
+
+class Stages(Protocol[Job, Context, Outcome]):  # type: ignore[misc]
+    """One command's work. `load` and `finish` run on many threads. A `CycaError` fails only the images at hand."""
+
+    device: torch.device
+
+    def load(self, job: Job) -> Loaded[Context]: ...
+
+    def batch_size(self, loaded: Loaded[Context]) -> int: ...
+
+    def run(self, pixels: Tensor, variant: Any) -> Tensor: ...
+
+    def finish(self, job: Job, context: Context, result: np.ndarray) -> Outcome: ...
+
+
+def stream(
+    jobs: Iterable[Job], stages: Stages[Job, Context, Outcome]
+) -> Generator[tuple[Job, Outcome | CycaError], None, None]:
+    """Each job with its outcome, in the order given."""
+    workers = min(cpu_cores(), 64)
+    pool = ThreadPoolExecutor(workers, "cyca")
+    finishing: deque[tuple[int, Future]] = deque()
+    try:
+        for window in _windows(_load_ahead(iter(jobs), stages, pool, workers)):
+            results = _run_window([loaded for _, loaded in window], stages)
+            size = sum(_size(loaded) for _, loaded in window) // len(window)
+            work = [
+                (job, getattr(loaded, "context", None), result)
+                for (job, loaded), result in zip(window, results, strict=True)
+            ]
+            for start in range(0, len(work), step := _per_task(size)):
+                finishing.append((size * step, pool.submit(_finish, work[start : start + step], stages)))
+            while finishing and (
+                finishing[0][1].done()
+                or len(finishing) > 16 * workers
+                or sum(size for size, _ in finishing) > BYTES_IN_FLIGHT
+            ):
+                yield from finishing.popleft()[1].result()
+        while finishing:
+            yield from finishing.popleft()[1].result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except CycaError as error:
+        return CycaError(str(error))  # without the traceback, whose frames hold pixels
+    except MemoryError:
+        return CycaError("out of memory. Free some memory, or cut the image into parts.")
+
+
+def _size(loaded: Loaded | CycaError) -> int:
+    return 0 if isinstance(loaded, CycaError) else loaded.pixels.nbytes
+
+
+def _per_task(size: int) -> int:
+    """Handing a tiny image to a thread costs more than decoding it."""
+    return SMALL_IMAGES_PER_TASK if 0 < size <= SMALL_IMAGE_BYTES else 1
+
+
+def _load_ahead(
+    jobs: Iterator[Job], stages: Stages, pool: ThreadPoolExecutor, workers: int
+) -> Iterator[tuple[Job, Any]]:
+    def load(some: list[Job]) -> list[tuple[Job, Any]]:
+        return [(job, _attempt(stages.load, job)) for job in some]
+
+    loading: deque[Future] = deque()
+    depth, largest = 2, 0
+    while True:
+        while len(loading) < depth and (some := list(itertools.islice(jobs, _per_task(largest)))):
+            loading.append(pool.submit(load, some))
+        if not loading:
+            return
+        for job, loaded in loading.popleft().result():
+            largest = max(largest, _size(loaded))
+            yield job, loaded
+        depth = max(min(BYTES_IN_FLIGHT // max(largest, 1), 2 * workers), 1)
+
+
+def _windows(loads: Iterator[tuple[Job, Any]]) -> Iterator[list[tuple[Job, Any]]]:
+    window, size = [], 0
+    for job, loaded in loads:
+        window.append((job, loaded))
+        size += _size(loaded)
+        if size >= WINDOW_BYTES or len(window) >= WINDOW_IMAGES:
+            yield window
+            window, size = [], 0
+    if window:
+        yield window
+
+
+def _run_window(window: Sequence[Loaded | CycaError], stages: Stages) -> list[Any]:
+    """For each image, a function that waits for its result, or an error."""
+    results: list[Any] = list(window)
+    groups: dict[Hashable, list[int]] = {}
+    for index, loaded in enumerate(window):
+        if isinstance(loaded, Loaded):
+            groups.setdefault((loaded.pixels.shape, loaded.pixels.dtype, loaded.variant), []).append(index)
+    for indices in groups.values():
+        first = results[indices[0]]
+        for start in range(0, len(indices), size := stages.batch_size(first)):
+            batch = indices[start : start + size]
+            fetch = _attempt(_launch, [results[index].pixels for index in batch], first.variant, stages)
+            for row, index in enumerate(batch):
+                results[index] = fetch if isinstance(fetch, CycaError) else functools.partial(fetch, row)
+    return results
+
+
+def _launch(images: list[np.ndarray], variant: Hashable, stages: Stages) -> Callable[[int], np.ndarray]:
+    if stages.device.type != "cuda":
+        pixels = torch.from_numpy(np.stack(images) if len(images) > 1 else images[0][None])
+        return stages.run(pixels, variant).cpu().numpy().__getitem__
+    # Pinned buffers let both copies run while this thread goes on to the next batch.
+    pinned = torch.empty(len(images), *images[0].shape, dtype=torch.from_numpy(images[0]).dtype, pin_memory=True)
+    np.stack(images, out=pinned.numpy())
+    result = stages.run(pinned, variant).to("cpu", non_blocking=True)
+    arrived = torch.cuda.Event(blocking=True)
+    arrived.record()
+
+    def fetch(row: int) -> np.ndarray:
+        arrived.synchronize()
+        return result[row].numpy()
+
+    return fetch
+
+
+def _finish(work: list[tuple[Job, Any, Any]], stages: Stages) -> list[tuple[Job, Any]]:
+    return [
+        (job, fetch if isinstance(fetch, CycaError) else _attempt(stages.finish, job, context, fetch()))
+        for job, context, fetch in work
+    ]

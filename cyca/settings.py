@@ -1,0 +1,56 @@
+"""Choices and limits that the command line and the library share. `--help` imports this, so it stays light."""
+
+import os
+import re
+from typing import Literal, NamedTuple
+
+from cyca.errors import UsageError
+
+PathLike = str | os.PathLike[str]
+Precision = Literal["auto", "float32", "bfloat16", "float16", "int8"]
+BatchNormStatistics = Literal["stored", "image"]
+
+STANDARD_STREAM = "-"
+MAX_PIXELS = 250_000_000
+MAX_SIDE = 65_535
+MAX_FILE_BYTES = 8 * MAX_PIXELS + 2**20  # uncompressed 16-bit RGBA
+MIN_TILE = 32
+
+SUFFIXES = {
+    "png": (".png",),
+    "jpeg": (".jpg", ".jpeg", ".jpe", ".jfif"),
+    "tiff": (".tif", ".tiff"),
+    "webp": (".webp",),
+    "bmp": (".bmp",),
+}
+FORMAT_OF_SUFFIX = {suffix: name for name, suffixes in SUFFIXES.items() for suffix in suffixes}
+
+
+class Shard(NamedTuple):
+    number: int
+    total: int
+
+
+def parse_shard(text: str | None) -> Shard:
+    if text is None:
+        return Shard(0, 1)
+    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise UsageError(f"--shard: {text!r} is not I/N with I from 0 to N-1. The first of four shards is 0/4.")
+    return Shard(int(match[1]), int(match[2]))
+
+
+def parse_range(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(?:(\d{1,5})\s*[:-]\s*)?(\d{1,5})\s*", text)
+    if not match or not int(match[1] or 0) < int(match[2]) <= 65_535:
+        raise UsageError(f"--range: {text!r} is not LOW:HIGH within 0 to 65535. For 12-bit data, use 0:4095.")
+    return int(match[1] or 0), int(match[2])
+
+
+def parse_format(text: str | None) -> str | None:
+    if text is None:
+        return None
+    name = FORMAT_OF_SUFFIX.get("." + text.lower().lstrip("."))
+    if name is None:
+        raise UsageError(f"--format: cyca does not write {text!r}. Choose from {', '.join(SUFFIXES)}.")
+    return name

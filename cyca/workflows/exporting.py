@@ -1,0 +1,75 @@
+"""`cyca export`: a checkpoint as ONNX, or in cyca's own format."""
+
+import contextlib
+import logging
+from pathlib import Path
+from typing import Any
+
+from cyca.checkpoints.format import METADATA_KEY, GeneratorCheckpoint, load_generator
+from cyca.devices import choose_device
+from cyca.errors import CycaError, UsageError
+from cyca.files import as_path, check_not_input, check_replaceable, digest_of_bytes, write_whole
+from cyca.settings import BatchNormStatistics, PathLike
+
+log = logging.getLogger(__name__)
+
+
+def export(
+    ckpt: PathLike,
+    out: PathLike,
+    *,
+    bare: bool = False,
+    range: str | None = None,
+    key: str | None = None,
+    batch_norm: BatchNormStatistics | None = None,
+    device: str = "auto",
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Write `out`, a .onnx or .safetensors file, and return what `--json` prints."""
+    ckpt, out = as_path(ckpt), as_path(out)
+    suffix = out.suffix.lower()
+    if suffix not in (".onnx", ".safetensors"):
+        raise UsageError(f"--out: {out} must end in .onnx or .safetensors.")
+    if bare and suffix != ".onnx":
+        raise UsageError("--bare is for ONNX files. Drop it, or end --out in .onnx.")
+    choose_device(device)
+    check_not_input(out, ckpt)
+    checkpoint = load_generator(ckpt, key, batch_norm, range)
+    result: dict[str, Any] = {"ckpt": str(ckpt), "out": str(out), "kind": checkpoint.card.kind}
+    weights = checkpoint.to_bytes()
+    if suffix == ".onnx":
+        return result | _export_onnx(checkpoint, digest_of_bytes(weights + bytes([bare])), out, bare, overwrite)
+    if out.is_file() and out.read_bytes() == weights:
+        log.info("Nothing to do: %s is already this checkpoint.", out)
+    else:
+        check_replaceable(out, overwrite)
+        write_whole(out, weights)
+        log.info("Wrote %s: %s.", out, checkpoint.card.architecture)
+    return result
+
+
+def _export_onnx(
+    checkpoint: GeneratorCheckpoint, source: str, out: Path, bare: bool, overwrite: bool
+) -> dict[str, Any]:
+    import onnx
+
+    from cyca.inference import onnx_files, onnx_graphs
+
+    graph = onnx_graphs.generator_graph(checkpoint, bare)
+    with contextlib.suppress(CycaError):
+        if out.is_file() and onnx_files.read_metadata(out).get("source") == source:
+            difference = onnx_files.largest_difference(out.read_bytes(), graph.module, graph.checks)
+            log.info("Nothing to do: %s is already this checkpoint's export.", out)
+            return {"max_difference": difference}
+    check_replaceable(out, overwrite)
+    model = onnx_files.trace(graph.module, graph.example, graph.axes, graph.names)
+    card = checkpoint.card
+    described = {METADATA_KEY: card.model_dump_json(), "kind": card.kind, "source": source}
+    onnx.helper.set_model_props(model, described | graph.metadata)
+    content = model.SerializeToString()
+    difference = onnx_files.largest_difference(content, graph.module, graph.checks)
+    write_whole(out, content)
+    log.info(
+        "Wrote %s. Its largest difference from PyTorch, at %d shapes, is %.3g.", out, len(graph.checks), difference
+    )
+    return {"max_difference": difference}

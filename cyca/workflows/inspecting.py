@@ -1,0 +1,93 @@
+"""`cyca info`: describe a checkpoint, or a data folder and its problems."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from cyca.data.images import decode, is_picture, read_file
+from cyca.data.layout import Item, recognise
+from cyca.data.tables import TABLE_SUFFIXES
+from cyca.errors import CycaError, UsageError
+from cyca.files import as_path
+from cyca.progress import progress
+from cyca.settings import PathLike
+
+_CHUNK = 256
+
+
+def info(path: PathLike, *, key: str | None = None) -> dict[str, Any]:
+    """Return what `--json` prints. For data, every file is decoded, and `problems` lists what is wrong."""
+    path = as_path(path)
+    if not path.exists():
+        raise UsageError(f"{path} does not exist. Name a checkpoint or a folder of images.")
+    if path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES or is_picture(str(path)):
+        return {"path": str(path), **_describe_data(path)}
+    if path.suffix.lower() == ".onnx":
+        return {"path": str(path), **_describe_onnx(path)}
+    from cyca.checkpoints.format import load_generator
+
+    checkpoint = load_generator(path, key)
+    parameters = sum(parameter.numel() for parameter in checkpoint.network.parameters())
+    card = checkpoint.card
+    return {
+        "path": str(path),
+        "network": str(card.architecture),
+        "parameters": parameters,
+        **card.model_dump(mode="json"),
+    }
+
+
+def _describe_onnx(path: Path) -> dict[str, Any]:
+    from cyca.checkpoints.format import METADATA_KEY, read_card
+    from cyca.inference.onnx_files import read_metadata
+
+    metadata = read_metadata(path)
+    if METADATA_KEY not in metadata:
+        raise CycaError(f"{path} was not exported by cyca, so it does not describe itself.")
+    card = read_card(metadata, path).model_dump(mode="json")
+    return {**{name: value for name, value in metadata.items() if name != METADATA_KEY}, **card}
+
+
+def _describe_data(path: Path) -> dict[str, Any]:
+    layout = recognise(path, "PATH")
+    items, problems = layout.items, list(layout.unreadable)
+    masks = sum(item.mask is not None for item in items)
+    counts: dict[str, Counter] = {"formats": Counter(), "modes": Counter(), "sizes": Counter()}
+    with ThreadPoolExecutor(4) as pool, progress("Checking", len(items)) as advance:
+        for start in range(0, len(items), _CHUNK):
+            for facts, found in pool.map(lambda item: _check(item, masks > 0), items[start : start + _CHUNK]):
+                problems += found
+                for name, value in facts.items():
+                    counts[name][value] += 1
+            advance(min(start + _CHUNK, len(items)))
+    return {
+        "kind": "data",
+        "layout": layout.kind,
+        "images": len(items),
+        "classes": dict(sorted(Counter(item.label for item in items if item.label is not None).items())),
+        "masks": masks,
+        "carried_files": len(layout.companions),
+        "stray_files": layout.strays,
+        **{name: dict(counter.most_common()) for name, counter in counts.items()},
+        "problems": [{"src": src, "error": reason} for src, reason in problems],
+    }
+
+
+def _check(item: Item, needs_mask: bool) -> tuple[dict[str, str], list[tuple[str, str]]]:
+    try:
+        picture = decode(read_file(item.path))
+    except CycaError as error:
+        return {}, [(item.path, str(error))]
+    height, width, channels = picture.pixels.shape
+    mode = f"{8 * picture.pixels.itemsize}-bit {'grey' if channels == 1 else 'colour'}"
+    mode += " with alpha" * (picture.alpha is not None)
+    facts = {"formats": picture.format, "modes": mode, "sizes": f"{width}x{height}"}
+    if item.mask is None:
+        return facts, [(item.path, "it has no mask. Add one with the same stem, or remove the image.")] * needs_mask
+    try:
+        mask_height, mask_width, _ = decode(read_file(item.mask), palette_indices=True).pixels.shape
+    except CycaError as error:
+        return facts, [(item.mask, str(error))]
+    reason = f"the mask is {mask_width}x{mask_height}, but its image is {width}x{height}. Give them one size."
+    return facts, [(item.mask, reason)] * ((mask_height, mask_width) != (height, width))

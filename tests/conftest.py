@@ -1,0 +1,43 @@
+import os
+
+import foreign
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from cyca.nets.generators import ResnetGenerator
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def network(in_empty_folder):
+    """A small CycleGAN generator, saved as g.pth."""
+    generator = foreign.resnet()
+    torch.save(generator.state_dict(), "g.pth")
+    return generator
+
+
+@pytest.fixture
+def pass_through(network, monkeypatch):
+    """Stand in for the network alone: reading, scaling, padding, cropping and writing are the real ones."""
+    from cyca.inference.fused import Features
+
+    def run(self, ops, x):
+        return Features(x.shape, lambda start, stop: x.rows(start, stop) / x.gain) if isinstance(x, Features) else x
+
+    monkeypatch.setattr(ResnetGenerator, "run", run)
+    for name, channels in ("g.pth", 3), ("grey.pth", 1):  # without instance norm, the input keeps its mean
+        torch.save(foreign.resnet(norm="none", channels=(channels, channels)).state_dict(), name)

@@ -1,0 +1,76 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from click.testing import CliRunner
+from PIL import Image
+
+from cyca.cli import main
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "cyca"]
+
+
+def cyca(*arguments, status=0, stdin=None):
+    """Run the command line in this process. A traceback fails the test."""
+    result = CliRunner().invoke(main, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+    assert result.exit_code == status, result.stderr
+    return result
+
+
+def spawn(*arguments, **options):
+    return subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
+
+
+def records(result):
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def photo(height=24, width=32, channels=3, seed=0):
+    """Smooth shapes with some grain."""
+    random = np.random.default_rng(seed)
+    coarse = Image.fromarray(random.integers(20, 236, (5, 5, 3), np.uint8)).resize((width, height), Image.BICUBIC)
+    pixels = (np.asarray(coarse) + random.integers(-12, 13, (height, width, 3))).clip(0, 255).astype(np.uint8)
+    return pixels if channels == 3 else pixels[..., 0]
+
+
+def save(path, image=None, **options):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image = photo() if image is None else image
+    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(path, **options)
+    return path
+
+
+def write(path, content):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def load(path):
+    with Image.open(path) as image:
+        return np.asarray(image)
+
+
+def files(folder):
+    """Relative paths, without cyca's side files."""
+    found = (path.relative_to(folder) for path in Path(folder).rglob("*") if path.is_file())
+    return sorted(path.as_posix() for path in found if ".cyca" not in path.parts)
+
+
+def snapshot(folder):
+    return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def distance(one, other):
+    one, other = np.atleast_3d(one), np.atleast_3d(other)
+    assert one.shape == other.shape
+    return np.abs(one.astype(int) - other).max()
+
+
+def psnr(one, other):
+    return 10 * np.log10(255**2 / max(np.mean((one.astype(float) - other) ** 2), 1e-9))
