@@ -28,6 +28,7 @@ parser.add_argument(
 )
 parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
 parser.add_argument("--parts", nargs="+", default=["network", "folders", "memory"])
+parser.add_argument("--folders", nargs="+", default=["32x32", "480x360", "full HD", "mixed"])
 args = parser.parse_args()
 on_gpu = args.device == "cuda"
 frames, photos = (
@@ -101,14 +102,15 @@ def network_alone(graph: Path) -> None:
 
 
 def folder_to_folder(graph: Path, work: Path) -> None:
-    counts = {"32x32": 1000, "480x360": 60, "full HD": 6, "mixed": 30}
+    counts = {"32x32": 4000, "480x360": 60, "full HD": 6, "mixed": 30}
     if on_gpu:
         counts = {"32x32": 20_000, "480x360": 2000, "full HD": 2000, "mixed": 1000}
     others = [] if on_gpu else ["onnxruntime", "openvino"]
     header(
         "Folder to folder, images a second", ["folder", "images", "reference", *others, "cyca", "ratio", "worst PSNR"]
     )
-    for kind, count in counts.items():
+    for kind in args.folders:
+        count = counts[kind]
         src, out = make_folder(work / kind, kind, count), work / "out"
         few = count // 50 if on_gpu and kind == "full HD" else count // 10 if on_gpu else count
         short = make_folder(work / "short", kind, few)

@@ -9,14 +9,38 @@ from typing import TYPE_CHECKING, Any
 from cyca.errors import CycaError, UsageError
 
 if TYPE_CHECKING:
+    from cyca.workflows.adapting import adapt
+    from cyca.workflows.demo import demo
     from cyca.workflows.exporting import export
     from cyca.workflows.inspecting import info
+    from cyca.workflows.predicting import evaluate, predict
+    from cyca.workflows.training import train_model
     from cyca.workflows.translating import translate
 
 __version__ = "0.1.0"
-__all__ = ["CycaError", "UsageError", "export", "info", "translate"]
+__all__ = [
+    "CycaError",
+    "UsageError",
+    "adapt",
+    "demo",
+    "evaluate",
+    "export",
+    "info",
+    "predict",
+    "train_model",
+    "translate",
+]
 
-_WORKFLOWS = {"export": "exporting", "info": "inspecting", "translate": "translating"}
+_WORKFLOWS = {
+    "adapt": "adapting",
+    "demo": "demo",
+    "evaluate": "predicting",
+    "predict": "predicting",
+    "train_model": "training",
+    "export": "exporting",
+    "info": "inspecting",
+    "translate": "translating",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -44,6 +44,13 @@ def cpu_has_vnni() -> bool:
     return allowed and torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
 
 
+def mixed_precision(device: torch.device, wanted: bool = True) -> torch.autocast:
+    """bfloat16 for convolutions and products, where the device has the instructions."""
+    fast = cpu_has_bfloat16() if device.type == "cpu" else device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+    # Cached casts would go stale when weights are updated in the middle of a step.
+    return torch.autocast(device.type, torch.bfloat16, enabled=wanted and fast, cache_enabled=False)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     # The CPU and MPS allocators raise a bare RuntimeError.
     words = ("out of memory", "can't allocate memory", "not enough memory")

@@ -45,14 +45,15 @@ def check_replaceable(out: Path, overwrite: bool) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a temporary path, which takes the place of `path` once it is whole and on the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".cyca-{secrets.token_hex(6)}.part")
     try:
         yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
+        if durable:
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
         temporary.replace(path)
     except OSError as error:
         raise CycaError(f"Cannot write {path}: {error.strerror}. Free some space, or choose another --out.") from None
@@ -60,6 +61,6 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    with replacing(path) as temporary:
+def write_whole(path: Path, data: bytes, durable: bool = True) -> None:
+    with replacing(path, durable) as temporary:
         temporary.write_bytes(data)

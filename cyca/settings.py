@@ -9,6 +9,8 @@ from cyca.errors import UsageError
 PathLike = str | os.PathLike[str]
 Precision = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 BatchNormStatistics = Literal["stored", "image"]
+ModelRecipe = Literal["default", "plain"]
+AdaptRecipe = Literal["default", "adda", "dann", "confusion"]
 
 STANDARD_STREAM = "-"
 MAX_PIXELS = 250_000_000
@@ -54,3 +56,30 @@ def parse_format(text: str | None) -> str | None:
     if name is None:
         raise UsageError(f"--format: cyca does not write {text!r}. Choose from {', '.join(SUFFIXES)}.")
     return name
+
+
+def parse_duration(text: str) -> float:
+    """Seconds."""
+    number = r"(\d{1,9}(?:\.\d+)?)"
+    match = re.fullmatch(rf"(?:{number}h)?(?:{number}m(?:in)?)?(?:{number}s)?", text.lower().replace(" ", ""))
+    seconds = (
+        sum(float(part or 0) * unit for part, unit in zip(match.groups(), (3600, 60, 1), strict=True)) if match else 0
+    )
+    if not seconds:
+        raise UsageError(f"--time: {text!r} is not a duration. Give it a unit, as in 90s, 10m or 1h30m.")
+    return seconds
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    """Height and width."""
+    match = re.fullmatch(r"\s*(\d{1,4})\s*(?:[xX*,]\s*(\d{1,4})\s*)?", text)
+    if not match or not all(8 <= int(side) <= 4096 for side in match.groups(match[1])):
+        raise UsageError(f"--size: {text!r} is not N or WIDTHxHEIGHT, with sides from 8 to 4096.")
+    return int(match[2] or match[1]), int(match[1])
+
+
+def parse_numbers(text: str, option: str) -> tuple[float, ...]:
+    try:
+        return tuple(float(part) for part in re.split(r"[,;\s]+", text.strip(" ()[],")))
+    except ValueError:
+        raise UsageError(f"{option}: {text!r} is not one number or three, like 0.485,0.456,0.406.") from None

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import safetensors.torch
 from click.testing import CliRunner
 from PIL import Image
 
@@ -74,3 +75,32 @@ def distance(one, other):
 
 def psnr(one, other):
     return 10 * np.log10(255**2 / max(np.mean((one.astype(float) - other) ** 2), 1e-9))
+
+
+def bars(folder, count=24, classes=("across", "down"), side=16, shifted=False, seed=0):
+    """Class folders of a light bar on dark noise. The shifted domain is dim and tinted."""
+    random = np.random.default_rng(seed)
+    for name in classes:
+        for index in range(count):
+            pixels, start = random.integers(0, 70, (side, side, 3)), random.integers(side // 4, side * 5 // 8)
+            band = slice(start, start + side // 5)
+            pixels[{"across": np.s_[band], "down": np.s_[:, band]}.get(name, np.s_[band, band])] = random.integers(
+                180, 256, 3
+            )
+            save(
+                f"{folder}/{name}/{index}.png", (pixels * [0.5, 0.3, 0.6] + 60 if shifted else pixels).astype(np.uint8)
+            )
+    return folder
+
+
+def report(*arguments, **options):
+    return records(cyca(*arguments, "--json", **options))[0]
+
+
+def weights(path):
+    return safetensors.torch.load_file(path)
+
+
+def same_weights(one, other):
+    one, other = weights(one), weights(other)
+    return one.keys() == other.keys() and all(one[name].equal(other[name]) for name in one)

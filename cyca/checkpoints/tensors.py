@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors
 import torch
@@ -17,8 +18,13 @@ MAX_NESTING = 4
 _WRAPPERS = re.compile(r"(?:(?<=\.)|^)(?:(?:module|_orig_mod)\.)+")
 
 
-def read_tensors(path: Path) -> tuple[Tensors, dict[str, str]]:
-    """Every tensor under its dotted name, less DataParallel's and torch.compile's prefixes, and the metadata."""
+class Stored(NamedTuple):
+    tensors: Tensors  # under their dotted paths, less DataParallel's and torch.compile's prefixes
+    metadata: dict[str, str]
+    keys: dict[str, str]  # each tensor's key in its own state dict
+
+
+def read_tensors(path: Path, unwrap: bool = True) -> Stored:
     if not path.is_file():
         raise CycaError(f"{path} is {'a folder' if path.is_dir() else 'missing'}. Name a .safetensors or .pth file.")
     with path.open("rb") as file:
@@ -33,21 +39,26 @@ def read_tensors(path: Path) -> tuple[Tensors, dict[str, str]]:
             with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
                 content, metadata = torch.load(file, map_location="cpu", weights_only=True), None
     except Exception as error:
-        if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL ([\w.]+)", str(error))):
+        if isinstance(error, pickle.UnpicklingError) and (pickled := re.search(r"GLOBAL ([\w.]+)", str(error))):
             raise CycaError(
-                f"{path} holds a pickled {found[1]}, and loading that could run code. "
+                f"{path} holds a pickled {pickled[1]}, and loading that could run code. "
                 "Save the weights alone: torch.save(network.state_dict(), path)."
             ) from None
         reason = "" if "weights_only" in str(error) else f" ({explain(error)})"
         raise CycaError(f"{path} is not a whole .safetensors or PyTorch weights file{reason}. Copy it again.") from None
-    return {_WRAPPERS.sub("", name): tensor for name, tensor in _flatten(content)}, metadata or {}
+    found = [(unwrapped(name) if unwrap else name, key, tensor) for name, key, tensor in _flatten(content)]
+    return Stored({name: tensor for name, _, tensor in found}, metadata or {}, {name: key for name, key, _ in found})
 
 
-def _flatten(content: object, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def _flatten(content: object, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, str, Tensor]]:
     if isinstance(content, Mapping) and depth < MAX_NESTING:
         for key, value in content.items():
             if isinstance(value, Tensor):
-                yield f"{prefix}{key}", value
+                yield f"{prefix}{key}", str(key), value
             else:
                 yield from _flatten(value, f"{prefix}{key}.", depth + 1)
 

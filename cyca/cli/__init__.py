@@ -3,7 +3,7 @@
 import click
 
 import cyca
-from cyca.cli import inference
+from cyca.cli import inference, training
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True})
@@ -12,10 +12,21 @@ def main() -> None:
     """Make a vision model trained on one kind of image work on another.
 
     \b
-    Example:
+    Examples:
+      cyca demo
+      cyca adapt --src sim/ --tgt real/ --ckpt model.pth --out adapted.safetensors
       cyca translate --src gta/ --ckpt g_st.safetensors --out gta-real/
     """
 
 
-for _command in inference.translate, inference.export, inference.info:
+for _command in (
+    inference.translate,
+    inference.predict,
+    inference.evaluate,
+    inference.export,
+    inference.info,
+    training.train,
+    training.adapt,
+    training.demo,
+):
     main.add_command(_command)

@@ -8,7 +8,10 @@ import cyca
 from cyca.cli.shell import (
     common,
     generator_options,
+    hint_options,
     key_option,
+    network_options,
+    print_facts,
     print_json,
     print_line,
     record_printer,
@@ -48,6 +51,10 @@ def translate(as_json: bool, **arguments: Any) -> bool:
 @click.option("--ckpt", metavar="FILE", required=True, help="The network to export.")
 @click.option("--out", metavar="FILE", required=True, help="A name ending in .onnx or .safetensors.")
 @click.option("--bare", is_flag=True, help="The network alone: float NCHW, with no scaling or padding.")
+@click.option(
+    "--src", metavar="PATH", help="Labelled images that your own classifier knows, to find its preprocessing."
+)
+@hint_options
 @generator_options
 @common
 def export(as_json: bool, **arguments: Any) -> None:
@@ -77,20 +84,63 @@ def info(path: str, key: str | None, as_json: bool, **unused: Any) -> bool:
       cyca info gta/
     """
     facts = cyca.info(path, key=key)
+    problems = facts.get("problems", [])
+    print_facts(facts if as_json else facts | {"problems": None}, as_json)
+    for problem in [] if as_json else problems:
+        print_line(f"{'problem:':19}{problem['src']}: {problem['error']}")
+    return bool(problems)
+
+
+@click.command()
+@click.option("--ckpt", metavar="FILE", required=True, help="A classifier, or its exported .onnx file.")
+@click.option("--src", metavar="PATH|-", help="A folder, a list or CSV, one image, or - for standard input.")
+@selection_options
+@hint_options
+@network_options
+@common
+def predict(as_json: bool, overwrite: bool, **arguments: Any) -> bool:
+    """Print each image's path, class and confidence, separated by tabs.
+
+    \b
+    Example:
+      cyca predict --ckpt adapted.safetensors --src real/ > classes.tsv
+    """
+    return bool(cyca.predict(**arguments, on_record=record_printer(as_json, "src", "label", "confidence")).failed)
+
+
+@click.command("eval")
+@click.option("--ckpt", metavar="FILE", required=True, help="A classifier, or its exported .onnx file.")
+@click.option("--src", metavar="PATH", required=True, help="Class folders, or a list or CSV with labels.")
+@selection_options
+@hint_options
+@network_options
+@common
+def evaluate(as_json: bool, overwrite: bool, **arguments: Any) -> bool:
+    """Score a model on labelled images. Classes are matched by name.
+
+    \b
+    Example:
+      cyca eval --ckpt adapted.safetensors --src real-test/
+    """
+    scores = cyca.evaluate(**arguments)
     if as_json:
-        print_json(facts)
+        print_json(scores)
     else:
-        for name, value in facts.items():
-            if name != "problems" and (text := _brief(value)):
-                print_line(f"{name.replace('_', ' ') + ':':16}{text}")
-        for problem in facts.get("problems", []):
-            print_line(f"{'problem:':16}{problem['src']}: {problem['error']}")
-    return bool(facts.get("problems"))
+        print_facts({name: value for name, value in scores.items() if not isinstance(value, list | dict)}, False)
+        _print_classes(scores)
+    return bool(scores["failed"])
 
 
-def _brief(value: Any, most: int = 12) -> str:
-    if isinstance(value, dict):
-        value = [f"{name}: {inner}" for name, inner in value.items() if inner is not None]
-    if isinstance(value, list):
-        return ", ".join(map(str, value[:most])) + (f" and {len(value) - most} more" if len(value) > most else "")
-    return str(value)
+def _print_classes(scores: dict[str, Any]) -> None:
+    """Each class's score, beside its row of the confusion matrix where that fits."""
+    classes, width = scores["classes"], max(map(len, scores["classes"]))
+    cell = len(str(max(map(max, scores["confusion"])))) + 1
+    fits = len(classes) * cell <= 100
+    print_line(
+        f"\n{'':{width}}  score  {'predicted as each class, in this order' if fits else 'most often mistaken for'}"
+    )
+    for index, (name, row) in enumerate(zip(classes, scores["confusion"], strict=True)):
+        count, other = max((count, other) for other, count in enumerate(row) if other != index)
+        rest = "".join(f"{count:{cell}}" for count in row) if fits else f" {classes[other]} ({count})" * bool(count)
+        score = f"{scores['per_class'][name]:.3f}" if name in scores["per_class"] else "    -"
+        print_line(f"{name:{width}}  {score} {rest}")

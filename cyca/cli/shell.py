@@ -71,14 +71,26 @@ selection_options = options(
     ),
 )
 key_option = click.option("--key", metavar="NAME", help="Which network to take from a file that holds several.")
-generator_options = options(
+network_options = options(
     click.option("--range", metavar="LOW:HIGH", help="Black and white in 16-bit files, such as 0:4095 for 12 bits."),
+    key_option,
+)
+# What someone else's classifier does not say of itself. With labelled images, cyca works these out.
+hint_options = options(
+    click.option("--arch", metavar="NAME", help="compact, lenet, dtn, convnet, a timm name, or torchvision:NAME."),
+    click.option("--classes", metavar="A,B|FILE", help="Your own model's class names, in the order of its outputs."),
+    click.option("--size", metavar="N|WxH", help="The size to which images are resized for the network."),
+    click.option("--mean", metavar="R,G,B", help="What your own model subtracts from pixels in 0..1."),
+    click.option("--std", metavar="R,G,B", help="What it then divides them by."),
+    click.option("--head", metavar="FILE", help="The classifier's file, if --ckpt holds the encoder alone."),
+)
+generator_options = options(
     click.option(
         "--batch-norm",
         type=choice(BatchNormStatistics),
         help="Batch norm's stored statistics (the default), or each image's, as in pix2pix's test script.",
     ),
-    key_option,
+    network_options,
 )
 
 
@@ -98,3 +110,21 @@ def record_printer(as_json: bool, *fields: str) -> Callable[[dict[str, Any]], No
             print_line("\t".join(str(record[field]) for field in fields))
 
     return print_json if as_json else print_fields
+
+
+def print_facts(facts: dict[str, Any], as_json: bool) -> None:
+    """One object, as JSON or as a line for each field."""
+    if as_json:
+        print_json(facts)
+        return
+    for name, value in facts.items():
+        if text := _brief(value):
+            print_line(f"{name.replace('_', ' ') + ':':19}{text}")
+
+
+def _brief(value: Any, most: int = 12) -> str:
+    if isinstance(value, dict):
+        value = [f"{name}: {_brief(inner)}" for name, inner in value.items() if inner is not None]
+    if isinstance(value, list):
+        return ", ".join(map(_brief, value[:most])) + (f" and {len(value) - most} more" if len(value) > most else "")
+    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)

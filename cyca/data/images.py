@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import sys
 import warnings
 import zlib
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ import numpy as np
 from PIL import BmpImagePlugin, ExifTags, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
 from cyca.errors import CycaError, explain
-from cyca.settings import FORMAT_OF_SUFFIX, MAX_FILE_BYTES, MAX_PIXELS, MAX_SIDE, PathLike
+from cyca.settings import FORMAT_OF_SUFFIX, MAX_FILE_BYTES, MAX_PIXELS, MAX_SIDE, STANDARD_STREAM, PathLike
 
 QUALITY = 95
 
@@ -99,6 +100,11 @@ def read_file(path: PathLike) -> bytes:
             return file.readall()
     except OSError as error:
         raise CycaError(f"{error.strerror}.") from None
+
+
+def read_input(path: str) -> bytes:
+    """A file, or standard input for `-`."""
+    return sys.stdin.buffer.read(MAX_FILE_BYTES) if path == STANDARD_STREAM else read_file(path)
 
 
 def read_picture(path: PathLike) -> Picture:

@@ -22,11 +22,12 @@ def select(
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     without: Path | None = None,
+    option: str = "--src",
 ) -> Layout:
     if files_from is not None:
         layout = _listed(_read_paths(files_from), src, without)
     elif src is not None:
-        layout = recognise(src, without=without)
+        layout = recognise(src, option, without)
     else:
         raise UsageError("Name the images with --src or --files-from.")
     if not include and not exclude:

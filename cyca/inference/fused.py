@@ -18,7 +18,6 @@ from cyca.nets.generators import Generator
 from cyca.nets.ops import EPSILON, Layer, PlainOps
 
 Rows = Callable[[int, int], Tensor]
-SMALL_MAP = 32 * 32  # below this, images may share a batch
 
 
 @dataclass(frozen=True)
@@ -105,27 +104,19 @@ class FusedOps:
         return Features(x.shape, rows)
 
     def _quantised(self, layer: Layer, x: Features) -> tuple[Features, Convolve, Tensor | float]:
-        """`x` stretched over the byte range, its convolution, and the gain that this leaves on the output.
-
-        Each image is stretched by itself, so that its neighbours in a batch cannot affect it.
-        """
+        """One image stretched over the byte range, its convolution, and the gain that this leaves on the output."""
+        assert x.shape[0] == 1, "each image needs its own range"
         low, high = x.bounds()
-        area = x.shape[1] * x.shape[2]
-        alone = x.shape[0] == 1 and area >= SMALL_MAP
-        if x.slope and not alone:  # the zeros become a bias, which a batch shares
-            high = torch.maximum(high, -low).amax(1, keepdim=True).expand_as(high)
-            low = -high
         steps = (high - low).clamp_(min=1e-6) / 255
         widest = steps.amax(1, keepdim=True)
         # Normalised features have rare, large peaks, so a step for each channel saves much noise. But its weights take
         # a fixed time to prepare: the smaller the map, the more must be saved.
-        own_steps = alone and bool(widest**2 / steps.square().mean() > min(80_000 / area, 16))
+        own_steps = bool(widest**2 / steps.square().mean() > min(80_000 / (x.shape[1] * x.shape[2]), 16))
         stretch = 1 / (steps if own_steps else widest)
         zeros = -low * stretch
         affine = self._affine_of(x) * stretch[:, None]
         affine[:, 1] += zeros
-        shared_zeros = zeros[0] if alone else torch.full([layer.inputs], 127.5)
-        convolve = self._integer(layer).prepare(steps[0] if own_steps else None, shared_zeros if x.slope else None)
+        convolve = self._integer(layer).prepare(steps[0] if own_steps else None, zeros[0] if x.slope else None)
         return replace(x, affine=affine), convolve, 1.0 if own_steps else stretch
 
     def _affine(self, layer: Layer, raw: Features, gain: Tensor | float) -> Tensor:

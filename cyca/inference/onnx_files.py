@@ -80,12 +80,3 @@ def largest_difference(model: bytes, graph: nn.Module, examples: Sequence[Tensor
             )
         largest = max(largest, difference)
     return largest
-
-
-def read_metadata(path: Path) -> dict[str, str]:
-    try:
-        return {
-            entry.key: entry.value for entry in onnx.load(path, "protobuf", load_external_data=False).metadata_props
-        }
-    except Exception as error:
-        raise CycaError(f"{path} is not a whole ONNX file ({explain(error)}). Export it again.") from None

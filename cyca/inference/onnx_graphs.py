@@ -1,14 +1,18 @@
 """What an exported file computes, with what it says of itself and the shapes at which it is checked."""
 
+import json
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from cyca.checkpoints.format import GeneratorCheckpoint
+from cyca.checkpoints.format import GeneratorCheckpoint, ModelCheckpoint
 from cyca.inference.precision import probe_image
 from cyca.nets.generators import Generator
+from cyca.nets.models import TaskModel
 from cyca.nets.pixels import FULL_RANGE, Range, from_signed, pad_for, to_signed, with_channels
+
+_IMAGE_AXES = {0: "batch", 1: "height", 2: "width"}
 
 
 @dataclass(frozen=True)
@@ -65,4 +69,34 @@ def generator_graph(checkpoint: GeneratorCheckpoint, bare: bool) -> Graph:
         "sizes": "any",
     }
     module = _ImageToImage(generator, levels, out_levels)
-    return Graph(module, example, {0: "batch", 1: "height", 2: "width"}, ("image", "translated"), checks, metadata)
+    return Graph(module, example, _IMAGE_AXES, ("image", "translated"), checks, metadata)
+
+
+class _ImageToClasses(nn.Module):
+    def __init__(self, model: TaskModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.model(self.model.preprocessing.to_unit(image)).softmax(1)
+
+
+def model_graph(checkpoint: ModelCheckpoint, bare: bool) -> Graph:
+    model, card = checkpoint.network.eval(), checkpoint.card
+    preprocessing = card.preprocessing
+    channels, (height, width) = preprocessing.channels, preprocessing.size
+    metadata = {"channel_order": "RGB" if channels == 3 else "grey", "classes": json.dumps(card.classes)}
+    if bare:
+        example, *checks = (
+            signed_examples(channels, n, height, width).permute(0, 3, 1, 2).contiguous() for n in (2, 1, 3)
+        )
+        values = f"float32: (pixel / white - {list(preprocessing.mean)}) / {list(preprocessing.std)} in, logits out"
+        metadata |= {"layout": "NCHW", "values": values, "sizes": f"height {height}, width {width}"}
+        return Graph(model.network, example, {0: "batch"}, ("input", "logits"), checks, metadata)
+    dtype = torch.uint8 if preprocessing.input_range is None else torch.uint16
+    levels = preprocessing.input_range or FULL_RANGE[dtype]
+    sizes = (2, height + 9, width + 14), (1, height, width), (3, 2 * height + 7, width // 2 + 1)
+    example, *checks = (from_signed(signed_examples(channels, *size), levels, dtype) for size in sizes)
+    values = "uint{}, {} to {} in, class probabilities out".format(8 * dtype.itemsize, *levels)
+    metadata |= {"layout": "NHWC", "values": values, "sizes": "any"}
+    return Graph(_ImageToClasses(model), example, _IMAGE_AXES, ("image", "probabilities"), checks, metadata)

@@ -38,7 +38,7 @@ class Stages(Protocol[Job, Context, Outcome]):  # type: ignore[misc]
 
     def load(self, job: Job) -> Loaded[Context]: ...
 
-    def batch_size(self, loaded: Loaded[Context]) -> int: ...
+    def batch_size(self, shape: tuple[int, ...], variant: Any) -> int: ...
 
     def run(self, pixels: Tensor, variant: Any) -> Tensor: ...
 
@@ -132,7 +132,7 @@ def _run_window(window: Sequence[Loaded | CycaError], stages: Stages) -> list[An
             groups.setdefault((loaded.pixels.shape, loaded.pixels.dtype, loaded.variant), []).append(index)
     for indices in groups.values():
         first = results[indices[0]]
-        for start in range(0, len(indices), size := stages.batch_size(first)):
+        for start in range(0, len(indices), size := stages.batch_size(first.pixels.shape, first.variant)):
             batch = indices[start : start + size]
             fetch = _attempt(_launch, [results[index].pixels for index in batch], first.variant, stages)
             for row, index in enumerate(batch):

@@ -58,9 +58,11 @@ def thumbnail(pixels: np.ndarray) -> Tensor:
     return torch.from_numpy(pixels[None, ::step, ::step].copy())
 
 
-def is_mostly_flat(pixels: np.ndarray) -> bool:
-    """Drawings, scans and noiseless gradients. Their rounding errors are alike everywhere, so they add up."""
+def suits_int8(pixels: np.ndarray) -> bool:
+    """Not tiny images, nor drawings, scans and noiseless gradients: their rounding errors do not average out."""
+    if pixels.shape[0] * pixels.shape[1] < 128 * 128:
+        return False
     step = max(min(pixels.shape[:2]) // 32, 1)
     sample = pixels[:-1:step, :-1:step]
     neighbours = pixels[1::step, :-1:step], pixels[:-1:step, 1::step]
-    return any(np.count_nonzero(sample == other) > 0.8 * sample.size for other in neighbours)
+    return all(np.count_nonzero(sample == other) <= 0.8 * sample.size for other in neighbours)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from cyca.devices import is_out_of_memory, keep_freed_memory
 from cyca.errors import CycaError
-from cyca.inference.fused import SMALL_MAP, Features, FusedOps
-from cyca.inference.precision import REQUIRED_PSNR, float_type, is_mostly_flat, precisions, probe_image, psnr, thumbnail
+from cyca.inference.fused import Features, FusedOps
+from cyca.inference.precision import REQUIRED_PSNR, float_type, precisions, probe_image, psnr, suits_int8, thumbnail
 from cyca.inference.tiled import TiledOps, bands
 from cyca.nets.generators import Generator
 from cyca.nets.pixels import FULL_RANGE, Range, from_signed, mirror_indices, pad_for, to_signed, with_channels
@@ -51,15 +51,15 @@ class Restyler:
             return ("float32",)
         if self.precision != "auto":
             return (self.precision,)
-        return tuple(name for name in precisions(self.device) if name != "int8" or not is_mostly_flat(pixels))
+        return tuple(name for name in precisions(self.device) if name != "int8" or suits_int8(pixels))
 
     def choose(self, allowed: tuple[str, ...]) -> str:
         """The first that this generator can afford."""
         return next((name for name in allowed[:-1] if self._holds(name)), allowed[-1])
 
-    def batch_size(self, height: int, width: int) -> int:
+    def batch_size(self, height: int, width: int, precision: str) -> int:
         area = self._padded(height) * self._padded(width)
-        alone = self._must_tile(area, 4) or (self.device.type == "cpu" and area >= 16 * SMALL_MAP)
+        alone = self._must_tile(area, 4) or precision == "int8"
         return 1 if alone else min(max(BATCH_PIXELS[self.device.type] // area, 1), 256)
 
     @torch.inference_mode()

@@ -4,6 +4,7 @@ Each layer is swept over the whole image before the next one starts, so every ba
 image's statistics. Maps at a quarter of the image's size or less are kept. Larger ones are computed again on demand.
 """
 
+import contextlib
 import math
 import mmap
 import os
@@ -49,7 +50,14 @@ class TiledOps(FusedOps):
         size = math.prod(shape) * self.dtype.itemsize
         if size + sum(tensor.nbytes for tensor in self._in_memory.values()) > self.budget:
             return _OnDisk(shape, self.dtype)
-        tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
+        if self.device.type == "cpu" and hasattr(mmap, "MADV_HUGEPAGE"):
+            # On the heap, bands would settle in the holes that these leave, and it would grow to twice the size.
+            mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):
+                mapping.madvise(mmap.MADV_HUGEPAGE)
+            tensor = torch.frombuffer(mapping, dtype=self.dtype).view(shape)
+        else:
+            tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
         self._in_memory[id(tensor)] = tensor
         return tensor
 

@@ -1,11 +1,23 @@
 """Between stored pixels and what a network sees. Inference and the ONNX graphs share these."""
 
+from typing import Annotated
+
 import torch
+from pydantic import AfterValidator
 from torch import Tensor
 
 Range = tuple[int, int]
 FULL_RANGE = {torch.uint8: (0, 255), torch.uint16: (0, 65_535)}
 LUMA = (0.299, 0.587, 0.114)
+
+
+def _ordered(levels: Range) -> Range:
+    if not 0 <= levels[0] < levels[1] <= 65_535:
+        raise ValueError("a range is [low, high] within 0 to 65535")
+    return levels
+
+
+Levels = Annotated[Range, AfterValidator(_ordered)]
 
 
 def to_signed(pixels: Tensor, levels: Range) -> Tensor:

@@ -3,13 +3,22 @@
 import contextlib
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-from cyca.checkpoints.format import METADATA_KEY, GeneratorCheckpoint, load_generator
+from cyca.checkpoints.format import (
+    METADATA_KEY,
+    GeneratorCheckpoint,
+    ModelCheckpoint,
+    kind_of,
+    load_generator,
+    read_onnx_metadata,
+)
+from cyca.data.labels import labelled
 from cyca.devices import choose_device
 from cyca.errors import CycaError, UsageError
 from cyca.files import as_path, check_not_input, check_replaceable, digest_of_bytes, write_whole
 from cyca.settings import BatchNormStatistics, PathLike
+from cyca.workflows.loading import Hints, load_model
 
 log = logging.getLogger(__name__)
 
@@ -19,13 +28,18 @@ def export(
     out: PathLike,
     *,
     bare: bool = False,
+    src: PathLike | None = None,
     range: str | None = None,
     key: str | None = None,
     batch_norm: BatchNormStatistics | None = None,
     device: str = "auto",
     overwrite: bool = False,
+    **hints: Unpack[Hints],
 ) -> dict[str, Any]:
-    """Write `out`, a .onnx or .safetensors file, and return what `--json` prints."""
+    """Write `out`, a .onnx or .safetensors file, and return what `--json` prints.
+
+    `src` and `hints` settle what someone else's classifier does not say of itself.
+    """
     ckpt, out = as_path(ckpt), as_path(out)
     suffix = out.suffix.lower()
     if suffix not in (".onnx", ".safetensors"):
@@ -34,7 +48,11 @@ def export(
         raise UsageError("--bare is for ONNX files. Drop it, or end --out in .onnx.")
     choose_device(device)
     check_not_input(out, ckpt)
-    checkpoint = load_generator(ckpt, key, batch_norm, range)
+    checkpoint: GeneratorCheckpoint | ModelCheckpoint
+    if kind_of(ckpt) == "generator":
+        checkpoint = load_generator(ckpt, key, batch_norm, range)
+    else:
+        checkpoint = load_model(ckpt, None if src is None else labelled(as_path(src)), key=key, range=range, **hints)
     result: dict[str, Any] = {"ckpt": str(ckpt), "out": str(out), "kind": checkpoint.card.kind}
     weights = checkpoint.to_bytes()
     if suffix == ".onnx":
@@ -49,15 +67,18 @@ def export(
 
 
 def _export_onnx(
-    checkpoint: GeneratorCheckpoint, source: str, out: Path, bare: bool, overwrite: bool
+    checkpoint: GeneratorCheckpoint | ModelCheckpoint, source: str, out: Path, bare: bool, overwrite: bool
 ) -> dict[str, Any]:
     import onnx
 
     from cyca.inference import onnx_files, onnx_graphs
 
-    graph = onnx_graphs.generator_graph(checkpoint, bare)
+    if isinstance(checkpoint, GeneratorCheckpoint):
+        graph = onnx_graphs.generator_graph(checkpoint, bare)
+    else:
+        graph = onnx_graphs.model_graph(checkpoint, bare)
     with contextlib.suppress(CycaError):
-        if out.is_file() and onnx_files.read_metadata(out).get("source") == source:
+        if out.is_file() and read_onnx_metadata(out).get("source") == source:
             difference = onnx_files.largest_difference(out.read_bytes(), graph.module, graph.checks)
             log.info("Nothing to do: %s is already this checkpoint's export.", out)
             return {"max_difference": difference}

@@ -45,6 +45,7 @@ class Summary:
     already_done: int = 0
     carried_over: int = 0
     failed: list[tuple[str, str]] = field(default_factory=list)  # each input with the reason
+    records: list[Record] = field(default_factory=list)  # predictions, if no on_record took them
     seconds: float = 0.0
 
     def fail(self, src: str, reason: object, on_record: OnRecord) -> None:
@@ -158,9 +159,11 @@ def _plan(jobs: list[Job], outputs: OutputFolder, overwrite: bool, redo_ours: bo
 
 def log_summary(summary: Summary) -> None:
     if not summary.written and not summary.failed:
-        log.info("Nothing to do: %d images are already done in %s.", summary.already_done, summary.out)
+        log.info("Nothing to do: %s is up to date.", summary.out)
         return
-    parts = [f"{summary.written} images written to {summary.out} in {summary.seconds:.1f} s"]
+    parts = [
+        f"{summary.written} image{'s' * (summary.written != 1)} written to {summary.out} in {summary.seconds:.1f} s"
+    ]
     counts = {
         "already done": summary.already_done,
         "other files carried over": summary.carried_over,

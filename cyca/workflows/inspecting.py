@@ -23,30 +23,30 @@ def info(path: PathLike, *, key: str | None = None) -> dict[str, Any]:
         raise UsageError(f"{path} does not exist. Name a checkpoint or a folder of images.")
     if path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES or is_picture(str(path)):
         return {"path": str(path), **_describe_data(path)}
+    return {"path": str(path), **_describe_checkpoint(path, key)}
+
+
+def _describe_checkpoint(path: Path, key: str | None) -> dict[str, Any]:
+    from cyca.checkpoints import format
+    from cyca.checkpoints.foreign_classifiers import recognise_classifier
+
     if path.suffix.lower() == ".onnx":
-        return {"path": str(path), **_describe_onnx(path)}
-    from cyca.checkpoints.format import load_generator
-
-    checkpoint = load_generator(path, key)
+        metadata = format.read_onnx_metadata(path)
+        card = format.read_card(metadata, path).model_dump(mode="json", exclude={"original_names"})
+        return {name: value for name, value in metadata.items() if name != format.METADATA_KEY} | card
+    checkpoint = (
+        format.load_generator(path, key) if format.kind_of(path) == "generator" else format.load_own_model(path)
+    )
+    if checkpoint is None:
+        found = recognise_classifier(path, key=key)
+        return {
+            "kind": "classifier",
+            "network": " or ".join(str(one.architecture) for one in found),
+            "outputs": found[0].classes,
+        }
     parameters = sum(parameter.numel() for parameter in checkpoint.network.parameters())
-    card = checkpoint.card
-    return {
-        "path": str(path),
-        "network": str(card.architecture),
-        "parameters": parameters,
-        **card.model_dump(mode="json"),
-    }
-
-
-def _describe_onnx(path: Path) -> dict[str, Any]:
-    from cyca.checkpoints.format import METADATA_KEY, read_card
-    from cyca.inference.onnx_files import read_metadata
-
-    metadata = read_metadata(path)
-    if METADATA_KEY not in metadata:
-        raise CycaError(f"{path} was not exported by cyca, so it does not describe itself.")
-    card = read_card(metadata, path).model_dump(mode="json")
-    return {**{name: value for name, value in metadata.items() if name != METADATA_KEY}, **card}
+    card = checkpoint.card.model_dump(mode="json", exclude={"original_names"})
+    return {"network": str(checkpoint.card.architecture), "parameters": parameters, **card}
 
 
 def _describe_data(path: Path) -> dict[str, Any]:

@@ -15,7 +15,17 @@ import torch
 from torch import Tensor
 
 from cyca.checkpoints.format import GeneratorCheckpoint, load_generator
-from cyca.data.images import Picture, check_levels, decode, encode, losses_in, read_file, read_picture, suffix_of
+from cyca.data.images import (
+    Picture,
+    check_levels,
+    decode,
+    encode,
+    losses_in,
+    read_file,
+    read_input,
+    read_picture,
+    suffix_of,
+)
 from cyca.data.layout import Item, Layout
 from cyca.data.outputs import OutputFolder
 from cyca.data.selection import FilesFrom, select
@@ -35,7 +45,6 @@ from cyca.inference.precision import float_type
 from cyca.inference.restyler import Restyler
 from cyca.settings import (
     FORMAT_OF_SUFFIX,
-    MAX_FILE_BYTES,
     MIN_TILE,
     STANDARD_STREAM,
     SUFFIXES,
@@ -163,8 +172,8 @@ class _Translator:
             check_levels(picture.pixels, self.intensities.input_range)
         return Loaded(picture.pixels, self.restyler.precisions_for(picture.pixels), (picture, digest_of_bytes(data)))
 
-    def batch_size(self, loaded: Loaded) -> int:
-        return self.restyler.batch_size(*loaded.pixels.shape[:2])
+    def batch_size(self, shape: tuple[int, ...], variant: tuple[str, ...]) -> int:
+        return self.restyler.batch_size(shape[0], shape[1], self.restyler.choose(variant))
 
     def run(self, pixels: Tensor, variant: tuple[str, ...]) -> Tensor:
         levels = (self.intensities.input_range, self.intensities.output_range) if pixels.dtype == torch.uint16 else ()
@@ -195,9 +204,7 @@ def _through_pipe(
         else:
             write_whole(target, content)
 
-    read = functools.cache(
-        lambda path: sys.stdin.buffer.read(MAX_FILE_BYTES) if path == STANDARD_STREAM else read_file(path)
-    )
+    read = functools.cache(read_input)
     stages = translator(lambda: _as_sample(decode(read(str(source)))), publish)
     stages.read = read
     for _, outcome in stream([Job(Item(str(source), source.name), str(target), "")], stages):

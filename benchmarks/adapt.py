@@ -1,0 +1,127 @@
+"""Accuracy of `cyca adapt`, through the command line, with target labels removed.
+
+A case is SOURCE:TARGET[:SHAPE[:RECIPE[:ARCH]]], such as svhn:mnist:skew or amazon:webcam:even:default:resnet50.tv_in1k.
+A shape is even, skew (20:1), half (of the classes), two (classes) or few (50 images).
+"""
+
+import argparse
+import functools
+import json
+import statistics
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from common import CYCA, header, row
+from PIL import Image
+
+import cyca as api
+
+DIGITS = ["mnist:usps", "usps:mnist", "svhn:mnist", "mnist:mnist_m"]
+OFFICE = [f"{a}:{b}" for a in ("amazon", "dslr", "webcam") for b in ("amazon", "dslr", "webcam") if a != b]
+SUITES = {
+    "digits": DIGITS,
+    "skew": [f"{pair}:skew" for pair in DIGITS],
+    "safety": [f"{pair}:{shape}" for pair in DIGITS for shape in ("half", "two", "few")] + ["usps:usps", "svhn:svhn"],
+    "adda": ["mnist:usps:even:adda:lenet", "usps:mnist:even:adda:lenet", "svhn:mnist:even:adda:dtn"],
+    "office": OFFICE,
+    "office-resnet": [f"{pair}:even:default:resnet50.tv_in1k" for pair in OFFICE],
+}
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("data", type=Path, help="holds digits/NAME_{train,test}.npz and office31/DOMAIN/CLASS/")
+parser.add_argument("cases", nargs="+", help=f"cases, or these suites: {', '.join(SUITES)}")
+parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+parser.add_argument("--jobs", type=int, default=1, help="runs at once; times only mean something at 1")
+parser.add_argument("--work", type=Path, help="keep the folders and runs here, so that the benchmark can resume")
+parser.add_argument("--more", default="", help="further options for adapt")
+args = parser.parse_args()
+
+
+@functools.cache
+def class_folders(name: str, split: str) -> Path:
+    if (args.data / "office31" / name).is_dir():  # it has no split: the literature adapts and scores on all of it
+        return args.data / "office31" / name
+    folder = work / f"{name}_{split}"
+    if not folder.exists():
+        archive = np.load(args.data / "digits" / f"{name}_{split}.npz")
+        for index, (pixels, label) in enumerate(zip(archive["images"], archive["labels"], strict=True)):
+            (folder / str(label)).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(folder / str(label) / f"{index:05}.png", compress_level=1)
+    return folder
+
+
+@functools.cache
+def target_lists(name: str, shape: str, seed: int) -> tuple[Path, Path]:
+    """A list of paths alone to adapt on, and a labelled one to score on, with their classes thinned alike."""
+    lists = []
+    for split in "train", "test":
+        random = np.random.default_rng(seed)
+        classes = sorted(class_folders(name, split).resolve().iterdir())
+        rank = random.permutation(len(classes))
+        shares = {"skew": 20 ** (-rank / rank.max()), "half": rank < len(rank) // 2, "two": rank < 2}.get(
+            shape, rank >= 0
+        )
+        paths = [
+            path
+            for folder, share in zip(classes, shares, strict=True)
+            for path in sorted(folder.iterdir())
+            if random.random() < share
+        ]
+        if split == "train" and shape == "few":
+            paths = [paths[index] for index in random.permutation(len(paths))[:50]]
+        lists.append(work / f"{name}-{shape}-{seed}-{split}.txt")
+        lists[-1].write_text(
+            "".join(f"{path} {path.parent.name}\n" if split == "test" else f"{path}\n" for path in paths)
+        )
+    return lists[0], lists[1]
+
+
+def cyca(*arguments: object) -> dict:
+    return json.loads(subprocess.check_output([*CYCA, *map(str, arguments), "--json", "--quiet"]))
+
+
+def prepare(case: str, seed: int) -> tuple[list[object], Path, Path]:
+    source, target, shape, recipe, arch = [*case.split(":"), *["even", "default", ""][case.count(":") - 1 :]]
+    unlabelled, test = target_lists(target, shape, seed)
+    out = work / f"{case.replace(':', '-')}-{seed}.safetensors"
+    command = [
+        "adapt",
+        "--src",
+        class_folders(source, "train"),
+        "--tgt",
+        unlabelled,
+        "--recipe",
+        recipe,
+        "--seed",
+        seed,
+    ]
+    return [*command, "--out", out, *["--arch", arch] * bool(arch), *args.more.split()], out, test
+
+
+def run(command: list[object], out: Path, test: Path) -> dict:
+    result = out.with_suffix(".json")
+    if not result.exists():
+        start = time.perf_counter()
+        summary = cyca(*command) | {"seconds": time.perf_counter() - start}
+        for name, ckpt in ("before", f"{out}.run/source.safetensors"), ("after", out):
+            summary[name] = 100 * api.evaluate(ckpt, test)["accuracy"]
+        result.write_text(json.dumps(summary))
+    return json.loads(result.read_text())
+
+
+with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(args.jobs) as pool:
+    work = args.work or Path(temporary)
+    work.mkdir(parents=True, exist_ok=True)
+    cases = [case for name in args.cases for case in SUITES.get(name, [name])]
+    futures = {case: [pool.submit(run, *prepare(case, seed)) for seed in args.seeds] for case in cases}
+    header("Accuracy, %", ["case", "source only", "adapted", "each seed", "worst change", "source kept", "seconds"])
+    for case, pending in futures.items():
+        runs = [future.result() for future in pending]
+        means = (f"{statistics.mean(one[name] for one in runs):.1f}" for name in ("before", "after"))
+        each, worst = " ".join(f"{one['after']:.1f}" for one in runs), min(one["after"] - one["before"] for one in runs)
+        kept, seconds = sum(one["chosen"] == "source" for one in runs), max(one["seconds"] for one in runs)
+        row(case, *means, each, f"{worst:+.1f}", kept, f"{seconds:.0f}")

@@ -1,0 +1,99 @@
+"""Commands that train."""
+
+from typing import Any
+
+import click
+
+import cyca
+from cyca.cli.shell import choice, common, hint_options, network_options, options, print_facts
+from cyca.settings import AdaptRecipe, ModelRecipe
+
+source_option = click.option(
+    "--src",
+    metavar="PATH",
+    required=True,
+    multiple=True,
+    help="Class folders, a `path label` list, or a CSV. Repeatable.",
+)
+training_options = options(
+    click.option("--out", metavar="FILE", required=True, help="A name ending in .safetensors."),
+    click.option("--steps", type=int, metavar="N", help="Train for this many steps in all."),
+    click.option("--time", metavar="10m", help="Or for this long, such as 90s, 10m or 1h30m."),
+    click.option("--seed", type=int, help="[default: 0]"),
+    click.option("--config", metavar="FILE.toml", help="Any other setting. --dry-run lists them."),
+    click.option("--dry-run", is_flag=True, help="Check the inputs and print the settings, but do not train."),
+    click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out the files that match. Repeatable."),
+    click.option("--weights", metavar="FILE", help="The backbone's pretrained weights, in place of a download."),
+    click.option("--tensorboard", is_flag=True, help="Also log for TensorBoard, in <out>.run/."),
+    hint_options,
+    network_options,
+)
+
+
+def _print_summary(summary: dict[str, Any], as_json: bool) -> None:
+    if summary:  # under torchrun, the first rank alone has one
+        brief = {name: value for name, value in summary.items() if not name.startswith("shares_")}
+        print_facts(summary if as_json else brief, as_json or "settings" in summary)
+
+
+@click.group()
+def train() -> None:
+    """Train a network.
+
+    \b
+    Example:
+      cyca train model --src sim/ --out model.safetensors
+    """
+
+
+@train.command()
+@source_option
+@click.option("--recipe", type=choice(ModelRecipe), help="plain has no augmentation.  [default: default]")
+@click.option("--ckpt", metavar="FILE", help="Start from this model.")
+@training_options
+@common
+def model(as_json: bool, **arguments: Any) -> None:
+    """Train a classifier on labelled images.
+
+    Without --arch, small images get a compact network and photos get a pretrained backbone. Run the same command
+    again to continue after an interruption, or with more --steps to go on.
+
+    \b
+    Example:
+      cyca train model --src sim/ --out model.safetensors --time 10m
+    """
+    _print_summary(cyca.train_model(**arguments), as_json)
+
+
+@click.command()
+@source_option
+@click.option("--tgt", metavar="PATH", required=True, help="The new images. Their labels, if any, are never read.")
+@click.option("--ckpt", metavar="FILE", help="The model to adapt: cyca's or your own.  [default: train one first]")
+@click.option("--recipe", type=choice(AdaptRecipe), help="The others are the papers'.  [default: default]")
+@training_options
+@common
+def adapt(as_json: bool, **arguments: Any) -> None:
+    """Fit a model to unlabelled images.
+
+    If the result does not look better than the model it began with, that model is handed back, and the summary says
+    why. Run the same command again to continue after an interruption.
+
+    \b
+    Example:
+      cyca adapt --src sim/ --tgt real/ --ckpt model.pth --out adapted.safetensors
+    """
+    _print_summary(cyca.adapt(**arguments), as_json)
+
+
+@click.command()
+@click.option("--out", metavar="DIR", default="cyca-demo", help="Where the pictures, models and report go.")
+@common
+def demo(as_json: bool, **arguments: Any) -> None:
+    """Draw two kinds of picture, then train, adapt, score and export. Needs no data and no download.
+
+    \b
+    Example:
+      cyca demo --out cyca-demo
+    """
+    summary = cyca.demo(**arguments)
+    print_facts(summary if as_json else summary | {"commands": None}, as_json)

@@ -1,0 +1,1 @@
+"""One file for each algorithm. Each is a step from a batch to named losses."""

@@ -1,0 +1,141 @@
+"""Adversarial discriminative domain adaptation (Tzeng et al., 2017), with its whole framework as settings."""
+
+import copy
+import itertools
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cyca.nets.models import TaskModel
+from cyca.training.config import Adversarial, Alignment
+from cyca.training.feeds import Feed
+from cyca.training.method import Batch, Draw, Losses, Method, Update, adam, model_groups
+
+
+class Adversary(nn.Module):
+    """The domain discriminator and its two losses. It reads each position of a map by itself."""
+
+    recent: Tensor
+
+    def __init__(self, width: int, settings: Alignment, device: torch.device) -> None:
+        super().__init__()
+        self.settings = settings
+        widths = [width, *settings.discriminator_widths]
+        layers = [module for pair in itertools.pairwise(widths) for module in (nn.Linear(*pair), nn.ReLU())]
+        self.network = nn.Sequential(*layers, nn.Linear(widths[-1], 1))
+        self.register_buffer("recent", torch.full([settings.gate_window], 0.5))
+        self.to(device)
+        self.optimiser = adam([(self.parameters(), settings.discriminator_rate)], beta1=settings.beta1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[N, positions]: the logit of coming from the source."""
+        return self.network(x.movedim(1, -1)).float().reshape(len(x), -1)
+
+    def learn(
+        self, source: Tensor, target: Tensor, update: Update, weights: Tensor | float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """One step on L_D = -log D(source) - log(1 - D(target)), halved. Returns it and the recent accuracy."""
+        on_source, on_target = self(torch.cat([source.detach(), target.detach()])).split([len(source), len(target)])
+        loss = ((weights * F.softplus(-on_source)).mean() + F.softplus(on_target).mean()) / 2
+        update(loss, self.optimiser)
+        accuracy = update.mean(((on_source > 0).float().mean() + (on_target <= 0).float().mean()) / 2)
+        self.recent.copy_(torch.cat([self.recent[1:], accuracy[None]]))
+        return loss, self.recent.mean()
+
+    def fool(self, source: Tensor, target: Tensor) -> Tensor:
+        """The encoder's loss L_M."""
+        on_target = self(target)
+        if self.settings.loss == "inverted":
+            return F.softplus(-on_target).mean()
+        on_source = self(source)
+        if self.settings.loss == "minimax":
+            return -(F.softplus(-on_source).mean() + F.softplus(on_target).mean()) / 2
+        return sum((F.softplus(logit) + F.softplus(-logit)).mean() for logit in (on_source, on_target)) / 4  # type: ignore[return-value]
+
+
+class Adda(Method):
+    def __init__(self, model: TaskModel, source: Feed, target: Feed, settings: Adversarial) -> None:
+        super().__init__()
+        self.model, self.source, self.target, self.settings = model, source, target, settings
+        self.anneals = settings.sharing == "tied"
+        features, logits, _ = source.read(model, torch.arange(1))
+        self.adversary = Adversary(self._shown(features, logits).shape[1], settings, source.device)
+        self.source_model = model if settings.sharing == "tied" else self._untie()
+        if settings.sharing != "tied" and not settings.train_head:
+            model.head.requires_grad_(False)
+        groups = model_groups(model, settings.learning_rate, settings.encoder_share)
+        self.optimisers = [adam(groups, settings.weight_decay, settings.beta1), self.adversary.optimiser]
+        self._fixed: Tensor | None = None
+
+    def _untie(self) -> TaskModel:
+        """The source's copy. It shares the frozen weights and the tied layers, and the rest never moves."""
+        layers = [
+            own
+            for module in self.model.modules()
+            if (own := [p for p in module.parameters(recurse=False) if p.requires_grad])
+        ]
+        tied = layers[: self.settings.tied_layers] if self.settings.sharing == "partly" else []
+        shared = {id(p): p for p in itertools.chain(*tied, (p for p in self.model.parameters() if not p.requires_grad))}
+        twin = copy.deepcopy(self.model, dict(shared))
+        for parameter in twin.parameters():
+            if id(parameter) not in shared:
+                parameter.requires_grad_(False)
+        return twin
+
+    def train(self, mode: bool = True) -> "Adda":
+        super().train(mode)
+        if self.source_model is not self.model:
+            self.source_model.eval()
+            # The source's side has no dropout, and the discriminator would tell the domains apart by that alone.
+            for module in self.model.modules():
+                if isinstance(module, nn.Dropout | nn.Dropout2d):
+                    module.eval()
+        return self
+
+    def _shown(self, features: Tensor, logits: Tensor) -> Tensor:
+        return features if self.settings.reads == "features" else logits
+
+    def prepare(self, step: int, progress: float) -> None:
+        self.source.turn_to(step)
+        self.target.turn_to(step)
+        # An untied source encoder never changes, so its output is worked out once.
+        whole = len(self.source) == len(self.source.images) <= 100_000 and self.source.images.labels.ndim == 1
+        if self._fixed is None and self.settings.sharing == "untied" and whole:
+            passes = self.source.passes(self.source_model, torch.arange(len(self.source)))
+            self._fixed = torch.cat(
+                [
+                    self._shown(features, logits).bfloat16() if self.source.mixed else self._shown(features, logits)
+                    for features, logits, _ in passes
+                ]
+            ).cpu()
+
+    def fetch(self, draw: Draw) -> Batch:
+        chosen, others = (draw(feed.weights(0), self.settings.batch_size) for feed in (self.source, self.target))
+        xt, yt = self.target.take(others, "clean")
+        if self._fixed is not None:
+            return {"xt": xt, "yt": yt, "shown": self._fixed[chosen]}
+        xs, ys = self.source.take(chosen, "clean")
+        return {"xt": xt, "yt": yt, "xs": xs, "ys": ys}
+
+    def step(self, batch: Batch, progress: Tensor, update: Update) -> Losses:
+        settings, losses = self.settings, {}
+        xt, _ = self.target.prepare(batch["xt"], batch["yt"], "clean")
+        if "shown" in batch:
+            source, target = batch["shown"].float(), self._shown(*self.model.late(xt))
+        else:
+            xs, ys = self.source.prepare(batch["xs"], batch["ys"], "clean")
+            if settings.sharing == "tied":
+                features, logits = self.model.late(torch.cat([xs, xt]))
+                (source, target), logits = self._shown(features, logits).chunk(2), logits[: len(xs)]
+            else:
+                features, logits = self.source_model.late(xs)
+                source, target = self._shown(features, logits), self._shown(*self.model.late(xt))
+            if settings.sharing != "untied":  # shared layers must go on doing the source's task
+                losses["task"] = self.source.task.loss(logits, ys)
+        losses["discriminator"], accuracy = self.adversary.learn(source, target, update)
+        losses["alignment"] = self.adversary.fool(source, target)
+        # With shared layers, alignment fades in as in DANN, while the discriminator finds its feet.
+        weight = settings.alignment * (torch.tanh(5 * progress) if settings.sharing == "tied" else 1)
+        update(losses.get("task", 0) + weight * losses["alignment"], self.optimisers[0], accuracy >= settings.gate)
+        return losses | {"discriminator accuracy": accuracy}

@@ -1,0 +1,78 @@
+"""Choosing between a model and its adapted form without target labels.
+
+Confidence is no guide, because training raises it whether or not the answers are right. Nor is an even spread of
+classes, which a skewed target does not have. So each model's answers are judged by the other model's features.
+"""
+
+from torch import Tensor
+
+from cyca.methods.neighbours import mutual_neighbours
+from cyca.nets.models import TaskModel
+from cyca.tasks.base import confusion_matrix
+from cyca.training.evidence import Side, Verdict
+from cyca.training.feeds import Feed
+
+SOURCE_SAMPLE, TARGET_SAMPLE = 1000, 3000
+NEIGHBOURS = 5
+
+
+def judge(before: TaskModel, after: TaskModel, source: Feed, target: Feed) -> Verdict:
+    known, positions = source.sample(SOURCE_SAMPLE), target.sample(TARGET_SAMPLE)
+    sides, on_source = {}, {}
+    for when, model in ("before", before), ("after", after):
+        source_features, logits, labels = source.read(model, known)
+        on_source[when], classes = logits.argmax(1), logits.shape[1]
+        score = source.task.scores(confusion_matrix(labels, on_source[when], classes), list(map(str, range(classes))))
+        target_features, logits, _ = target.read(model, positions)
+        sides[when] = Side(
+            score[source.task.score], source_features, target_features.nan_to_num(), logits.nan_to_num().softmax(1)
+        )
+    old, new = sides["before"], sides["after"]
+    figures = {
+        f"source_{source.task.score}_before": old.source_score,
+        f"source_{source.task.score}_after": new.source_score,
+        "answers_changed": (old.labels != new.labels).float().mean().item(),
+        "coherence_before": coherence(old.labels, new.target_features),
+        "coherence_after": coherence(new.labels, old.target_features),
+    }
+    objection = _objection(old, new, figures, (on_source["before"] != on_source["after"]).float().mean().item())
+    approval = (
+        f"Adapting changed {figures['answers_changed']:.1%} of the answers, and look-alike target images now agree "
+        "more "
+        f"({figures['coherence_before']:.1%} to {figures['coherence_after']:.1%})."
+    )
+    return Verdict(
+        objection is None,
+        objection or approval,
+        {name: round(value, 4) for name, value in figures.items()},
+        sides,
+        positions,
+    )
+
+
+def coherence(labels: Tensor, features: Tensor) -> float:
+    """How often look-alike images get one answer, beyond what the class shares give by chance (Cohen's kappa)."""
+    nearest, mutual = mutual_neighbours(features, NEIGHBOURS)
+    agreement = (labels[nearest] == labels[:, None])[mutual].float().mean().item()
+    chance = (labels.bincount() / len(labels)).square().sum().item()
+    return (agreement - chance) / (1 - chance) if chance < 1 else 0.0
+
+
+def _objection(old: Side, new: Side, figures: dict[str, float], changed_on_source: float) -> str | None:
+    changed, chance = figures["answers_changed"], 1 / len(old.shares)
+    lost = old.source_score - new.source_score
+    fell = f"from {old.source_score:.1%} to {new.source_score:.1%}"
+    if lost > 0.6 * max(old.source_score - chance, 0.1):
+        return f"Adaptation collapsed: the score on the source fell {fell}."
+    if max(new.shares) > 0.95 and max(old.shares) < 0.8:
+        return f"Adaptation collapsed: {max(new.shares):.0%} of the target went to one class."
+    if changed == 0:
+        return "Adapting changed no answer on the target."
+    if lost > 0.005 and changed < 2.5 * changed_on_source:
+        return f"The target is much like the source, where adapting lowered the score {fell}."
+    if figures["coherence_after"] <= figures["coherence_before"]:
+        return (
+            "There is no sign of a gain: look-alike target images agree no better after adapting "
+            f"({figures['coherence_before']:.1%} to {figures['coherence_after']:.1%})."
+        )
+    return None

@@ -1,0 +1,99 @@
+"""Fitting a classifier's head in closed form, on source labels and on guesses for the target.
+
+Good features already gather each class. What is left is to move the boundaries, and that takes seconds.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cyca.data.sets import turn_in_class
+from cyca.methods.neighbours import mutual_neighbours, smoothed
+from cyca.nets.models import TaskModel
+from cyca.training.feeds import Feed, balancing_weights
+
+ROUNDS = 24
+AXES = 384
+RIDGE = 3e-4
+SHARPNESS = 10.0
+MOST_SOURCE, MOST_TARGET = 20_000, 8192
+
+
+def fit_head(source: Tensor, labels: Tensor, target: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """A linear layer's weight and bias. `target` may be empty."""
+    features = torch.cat([source, target])
+    centre = features.mean(0)
+    features = features - centre
+    axes = torch.linalg.eigh((features.T @ features).double())[1][:, -max(AXES, 2 * classes) :].float()
+    axes /= (features @ axes).square().sum(1).mean().sqrt() + 1e-12
+    x = features @ axes
+    known = 1 / labels.bincount()[labels]
+    known /= known.sum()
+    weight, bias = _nearest_mean(x[: len(source)], labels, known, classes)
+    if len(target) > 1:
+        # With few images of each class, neighbours are of other classes, and the source deserves more say.
+        per_class = len(target) / classes
+        graph = mutual_neighbours(x[len(source) :], min(5, int(per_class / 3)))
+        say = min(per_class / 15, 1)
+        for done in range(1, ROUNDS + 1):
+            votes = smoothed(F.linear(x[len(source) :], weight, bias).softmax(1), *graph, 2)
+            guesses, trust = _trusted(votes, *graph, min(done / (ROUNDS - 1), 1))
+            shares = torch.cat([known, say * trust]) / (1 + say)
+            weight, bias = _nearest_mean(x, torch.cat([labels, guesses]), shares, classes)
+    weight = weight @ axes.T
+    return weight, bias - weight @ centre
+
+
+def _nearest_mean(x: Tensor, labels: Tensor, shares: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Ridge regression on the labels finds the directions that matter. In those, the nearest class mean wins."""
+    centre, truth = shares @ x, F.one_hot(labels, classes).float()
+    x = x - centre
+    weighted = x.T * shares
+    directions = torch.linalg.solve(weighted @ x + RIDGE * torch.eye(x.shape[1], device=x.device), weighted @ truth)
+    z = x @ directions
+    means = F.normalize((truth.T * shares) @ F.normalize(z))
+    weight = means @ directions.T * (SHARPNESS / (z.norm(dim=1).mean() + 1e-12))
+    return weight, -weight @ centre
+
+
+def _trusted(votes: Tensor, nearest: Tensor, mutual: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    """Guesses, and how much each counts.
+
+    Evening out the classes lets an overlooked one win its images back. But a class that the target lacks would grow
+    in the same way, from the fringes of others. So it is done only as far as the guesses are even already, and only
+    for classes whose members are each other's neighbours.
+    """
+    confidence, guesses = votes.max(1)
+    counts = guesses.bincount()
+    spread = torch.special.entr(counts / len(guesses)).sum().exp().item() / votes.shape[1]
+    evenness = min(max((spread - 0.65) / 0.2, 0), 1)
+    agreeing = ((guesses[nearest] == guesses[:, None]) & mutual).sum(1)
+    cohesion = _sum_by(guesses, agreeing) / (_sum_by(guesses, mutual.sum(1)) + 1) + 1e-3
+    trust = balancing_weights(guesses, evenness) * confidence**2 * (cohesion / cohesion.max())[guesses] ** 4
+    order = confidence.argsort(descending=True, stable=True)
+    rank = torch.empty_like(guesses)
+    rank[order] = turn_in_class(guesses[order].cpu()).to(rank.device)
+    trust *= rank < (1 - evenness * (1 - share)) * counts[guesses]  # the surest of each class go first
+    return guesses, trust / trust.sum()
+
+
+def _sum_by(labels: Tensor, values: Tensor) -> Tensor:
+    return labels.bincount(values.float())
+
+
+@torch.no_grad()
+def refit_head(model: TaskModel, source: Feed, target: Feed | None = None) -> None:
+    """Replace a model's head by the one that fits its features."""
+    features, logits, labels = source.read(model, source.sample(MOST_SOURCE))
+    unlabelled = features[:0] if target is None else target.read(model, target.sample(MOST_TARGET))[0]
+    head = model.head
+    if (
+        isinstance(head, nn.Linear)
+        and head.bias is not None
+        and features.isfinite().all()
+        and unlabelled.isfinite().all()
+    ):
+        for parameter, fitted in zip(
+            (head.weight, head.bias), fit_head(features, labels, unlabelled, logits.shape[1]), strict=True
+        ):
+            parameter.copy_(fitted)

@@ -1,0 +1,93 @@
+"""Which augmentations leave the classes at hand intact. They may differ by colour or orientation alone."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cyca.data.sets import ImageSet, as_unit
+from cyca.devices import mixed_precision
+from cyca.methods.supervised import Supervised
+from cyca.nets.models import TaskModel
+from cyca.tasks.classification import Classification
+from cyca.training.augmentation import FAMILIES, FOR_PRETRAINED, augment
+from cyca.training.config import Optimisation
+from cyca.training.feeds import Feed, View
+from cyca.training.loop import Budget, Stage, seed_of, train
+from cyca.training.ranks import Ranks
+
+PROBE_STEPS = 200
+MOST_CLASSES = 40
+
+
+class _OneFamilyEach(Feed):
+    """Half of a batch stays clean and each other image gets one family, so that no family can spoil the rest."""
+
+    def prepare(self, x: Tensor, labels: Tensor, view: View) -> tuple[Tensor, Tensor]:
+        x = super().prepare(x, labels, "clean")[0]
+        if view == "clean":
+            return x, labels
+        changed, clean = x.chunk(2)
+        parts = zip(changed.tensor_split(len(self.families)), self.families, strict=True)
+        return torch.cat([*(augment(part, [family], always=True)[0] for part, family in parts), clean]), labels
+
+
+def safe_families(images: ImageSet, probe: TaskModel, pretrained: bool, seed: int) -> list[str]:
+    """The families under which every two classes that `probe` tells apart stay apart.
+
+    A pretrained probe is used as it is. Any other is first trained on the changed images too: otherwise a change that
+    is merely new to it would look like one that destroys a class. Flips are not trained on, because a mirrored sign
+    can be learnt and still never occur.
+    """
+    families = FOR_PRETRAINED if pretrained else FAMILIES
+    torch.manual_seed(seed_of(seed, "augmentation check"))
+    order = images.spread(len(images))
+    # A trained probe must be judged on other images, or it would know them by heart under any change.
+    held = len(images) if pretrained else min(len(images) // 3, 4000)
+    feed = _OneFamilyEach(images.part(order[held:]), probe, Classification(), [f for f in families if f != "flip"])
+    if not held:
+        return []
+    if not pretrained:
+        settings = Optimisation(batch_size=72, learning_rate=4e-3, balance=1.0)
+        train(
+            Supervised(probe, feed, settings),
+            Stage("augmentation check", Budget(PROBE_STEPS), seed, Ranks(feed.device)),
+        )
+    present = images.classes_of(order[:held])
+    judged = order[:held][torch.isin(present, present[:MOST_CLASSES])]
+    count = min(max(4 * len(present[:MOST_CLASSES].unique()), 64), 160) if pretrained else 600
+    x, labels = (part.to(feed.device) for part in images.take(judged[:count]))
+    x = as_unit(x)
+    probe.eval()
+
+    @torch.no_grad()
+    def features(views: Tensor) -> Tensor:
+        with mixed_precision(feed.device):
+            return torch.cat([probe.late(probe.early(part))[0].float() for part in views.split(feed.chunk)])
+
+    clean = features(x)
+    before = _separation(clean, clean, labels)
+    clear = before > 0.7
+    safe = []
+    for family in families:
+        changed = x.flip(3) if family == "flip" else augment(x, [family], always=True)[0]
+        kept = (_separation(features(changed), clean, labels)[clear] / before[clear]).tolist()
+        if min(kept, default=1) >= (0.7 if family == "flip" else 0.55):
+            safe.append(family)
+    return safe
+
+
+def _separation(features: Tensor, clean: Tensor, labels: Tensor) -> Tensor:
+    """For each two classes, from 0 (chance) to 1: how well their images are ranked by the clean class means."""
+    centre = clean.mean(0)
+    features, clean = (F.normalize(part - centre, dim=1) for part in (features, clean))
+    members = F.one_hot(labels.unique(return_inverse=True)[1]).float()
+    counts = members.sum(0)
+    # An image is left out of its own class's mean.
+    scores = (features @ clean.T).fill_diagonal_(0) @ members / (counts - members).clamp(min=1)
+    rows = []
+    for own, inside in enumerate(members.T.bool()):
+        margins = scores[:, own, None] - scores
+        rivals = (margins[inside] @ members.T > (margins * members).sum(1)).float().mean(0)
+        rows.append(2 * (rivals @ members / counts) - 1)
+    enough = counts >= 4
+    return torch.stack(rows).fill_diagonal_(0) * enough * enough[:, None]

@@ -1,0 +1,31 @@
+"""Training on labelled images."""
+
+from torch import Tensor
+
+from cyca.nets.models import TaskModel
+from cyca.training.config import Optimisation
+from cyca.training.feeds import Feed
+from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, adam, model_groups
+
+
+class Supervised(Method):
+    def __init__(self, model: TaskModel, source: Feed, settings: Optimisation) -> None:
+        super().__init__()
+        self.model, self.source, self.settings = model, source, settings
+        self.average = Average(model, settings.average_decay)
+        self.optimisers = [
+            adam(model_groups(model, settings.learning_rate, settings.encoder_share), settings.weight_decay)
+        ]
+
+    def prepare(self, step: int, progress: float) -> None:
+        self.source.turn_to(step)
+
+    def fetch(self, draw: Draw) -> Batch:
+        x, y = self.source.take(draw(self.source.weights(self.settings.balance), self.settings.batch_size), "strong")
+        return {"x": x, "y": y}
+
+    def step(self, batch: Batch, progress: Tensor, update: Update) -> Losses:
+        x, y = self.source.prepare(batch["x"], batch["y"], "strong")
+        loss = self.source.task.loss(self.model.late(x)[1], y, self.settings.smoothing)
+        update(loss, self.optimisers[0])
+        return {"task": loss}

@@ -1,0 +1,1 @@
+"""What a task owns: its loss, its scores, and how labels follow an augmentation."""

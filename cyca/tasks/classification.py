@@ -1,0 +1,27 @@
+"""One class for each image."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn import functional as F
+
+
+class Classification:
+    score = "accuracy"
+
+    def loss(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+        return F.cross_entropy(logits, labels, label_smoothing=smoothing)
+
+    def follow(self, labels: Tensor, grid: Tensor) -> Tensor:
+        return labels
+
+    def scores(self, confusion: np.ndarray, classes: list[str]) -> dict[str, Any]:
+        """Balanced accuracy is the mean over the classes that occur."""
+        counts = confusion.sum(1)
+        per_class = {name: float(confusion[c, c] / counts[c]) for c, name in enumerate(classes) if counts[c]}
+        return {
+            "accuracy": float(confusion.trace() / counts.sum()),
+            "balanced_accuracy": float(np.mean(list(per_class.values()))),
+            "per_class": per_class,
+        }

@@ -1,0 +1,52 @@
+"""The settings of training. `--config` may set any of them."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Optimisation(BaseModel, frozen=True, extra="forbid"):
+    steps: int = Field(default=1500, ge=1, le=10**9)
+    batch_size: int = Field(default=64, ge=2, le=65_536)
+    learning_rate: Positive = 2e-3
+    encoder_share: Weight = 1.0  # of the learning rate, for all but the head
+    weight_decay: Weight = 0.02
+    average_decay: Share = 0.99
+    smoothing: Share = 0.05
+    balance: Share = 0.5
+
+
+class Alignment(Optimisation, frozen=True):
+    alignment: Weight = 1.0
+    loss: Literal["inverted", "minimax", "confusion"] = "inverted"
+    discriminator_widths: tuple[Annotated[int, Field(ge=1, le=8192)], ...] = Field(
+        default=(500, 500), min_length=1, max_length=8
+    )
+    discriminator_rate: Positive = 2e-4
+    beta1: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    gate_window: int = Field(default=1, ge=1, le=10_000)
+
+
+class Adversarial(Alignment, frozen=True):
+    sharing: Literal["untied", "partly", "tied"] = "untied"
+    tied_layers: int = Field(default=1, ge=1)
+    reads: Literal["features", "logits"] = "features"
+    train_head: bool = False
+    gate: Share = 0.0
+
+
+class SelfTraining(Alignment, frozen=True):
+    alignment: Weight = 0.1
+    discriminator_widths: tuple[Annotated[int, Field(ge=1, le=8192)], ...] = Field(
+        default=(256, 256), min_length=1, max_length=8
+    )
+    discriminator_rate: Positive = 1e-3
+    information: Weight = 0.3
+    consistency: Weight = 1.0
+    confidence: Share = 0.9
+    source_first: Share = 0.1  # of the run, before the target counts
+    fitted_teacher: bool = False  # guess with a head that is fitted in closed form, and end with one

@@ -1,0 +1,170 @@
+"""Views of a set of images, as the input of a model's trained layers."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cyca.data.sets import ImageSet, as_unit
+from cyca.devices import mixed_precision
+from cyca.nets.models import TaskModel
+from cyca.progress import progress
+from cyca.tasks.base import Task, confusion_matrix
+from cyca.training.augmentation import augment
+from cyca.training.loop import seed_of
+
+View = Literal["clean", "weak", "strong"]
+WEAK_FAMILIES, WEAK_STRENGTH = ("shift", "zoom"), 0.4
+PIXELS_PER_PASS = 2**19
+STEPS_PER_FILLING = 1000
+CACHE_BYTES = 2**32
+CACHE_MACS = 4e13  # about three minutes of two cores; a clean and a strong view are always made
+MOST_STRONG_VIEWS = 4
+
+
+def balancing_weights(labels: Tensor, power: float) -> Tensor:
+    """Sampling weights that even out classes. The constant keeps a handful of images from filling every batch."""
+    return (torch.bincount(labels)[labels] + len(labels) / 200) ** -power
+
+
+class Feed:
+    """Stored images. They are augmented and put through the frozen layers inside each step."""
+
+    def __init__(
+        self, images: ImageSet, model: TaskModel, task: Task, families: Collection[str], mixed: bool = True
+    ) -> None:
+        self.images, self.model, self.task, self.families, self.mixed = images, model, task, families, mixed
+        self.device = model.mean.device
+        self.members = torch.arange(len(images))  # the images on offer; positions count within these
+        self._weights: dict[float, Tensor] = {}
+        height, width = model.preprocessing.size
+        self.chunk = max(PIXELS_PER_PASS * (8 if self.device.type == "cuda" else 1) // (height * width), 1)
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def sample(self, most: int) -> Tensor:
+        """Random positions, with every class among them where the images have labels."""
+        if len(self) <= most:
+            return torch.arange(len(self))
+        return self.images.part(self.members).spread(most)
+
+    def weights(self, balance: float) -> Tensor:
+        """How often to draw each image: alike at `balance` 0, and so that classes come alike at 1."""
+        if balance not in self._weights:
+            classes = self.images.classes_of(self.members)
+            self._weights[balance] = balancing_weights(classes, balance) if balance else torch.ones(len(self))
+        return self._weights[balance]
+
+    def turn_to(self, step: int) -> None:
+        """Offer the images that belong to this step."""
+
+    def take(self, positions: Tensor, view: View) -> tuple[Tensor, Tensor]:
+        """Stored inputs and labels, for `prepare`."""
+        return self.images.take(self.members[positions])
+
+    def prepare(self, x: Tensor, labels: Tensor, view: View) -> tuple[Tensor, Tensor]:
+        x = as_unit(x)
+        weak = [family for family in WEAK_FAMILIES if family in self.families]
+        x, grid = augment(x, *{"clean": ((), 0.0), "weak": (weak, WEAK_STRENGTH), "strong": (self.families, 1.0)}[view])
+        return self.model.early(x), labels if grid is None else self.task.follow(labels, grid)
+
+    def passes(
+        self, model: TaskModel, positions: Tensor, view: View = "clean"
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Features, logits and labels from a model that shares our frozen layers, a chunk at a time."""
+        training = model.training
+        model.eval()
+        for chunk in positions.split(self.chunk):
+            with torch.no_grad(), mixed_precision(self.device, self.mixed):
+                x, labels = self.take(chunk, view)
+                x, labels = self.prepare(x.to(self.device), labels.to(self.device), view)
+                features, logits = model.late(x)
+            yield features.float(), logits, labels
+        model.train(training)
+
+    def read(self, model: TaskModel, positions: Tensor, view: View = "clean") -> tuple[Tensor, Tensor, Tensor]:
+        features, logits, labels = map(torch.cat, zip(*self.passes(model, positions, view), strict=True))
+        return features, logits, labels
+
+    def confusion(self, model: TaskModel, positions: Tensor | None = None) -> np.ndarray:
+        passes = self.passes(model, torch.arange(len(self)) if positions is None else positions)
+        return np.sum([confusion_matrix(labels, logits.argmax(1), logits.shape[1]) for _, logits, labels in passes], 0)
+
+
+class CachedFeed(Feed):
+    """The frozen layers' output for a clean view and a few strong ones of each image, in bounded memory.
+
+    A set that does not fit is offered a random part at a time.
+    """
+
+    def __init__(self, plain: Feed, strong_views: int, capacity: int, seed: int) -> None:
+        super().__init__(plain.images, plain.model, plain.task, plain.families, plain.mixed)
+        self.plain, self.views, self.seed = plain, 1 + strong_views, seed
+        self.members = self.members[:capacity]
+        self._filling: int | None = None
+        self._stores: list[Tensor] = []
+
+    def turn_to(self, step: int) -> None:
+        filling = step // STEPS_PER_FILLING if len(self) < len(self.images) else 0
+        if filling == self._filling:
+            return
+        self._filling = filling
+        with torch.random.fork_rng([]), progress("Caching features", self.views * len(self)) as advance:
+            torch.default_generator.manual_seed(seed_of(self.seed, "cache", filling))
+            if len(self) < len(self.images):
+                self.members, self._weights = self.images.spread(len(self)), {}
+            for index in range(self.views):
+                view: View = "strong" if index else "clean"
+                for start in range(0, len(self), self.chunk):
+                    with mixed_precision(self.device, self.mixed):
+                        x, labels = self.images.take(self.members[start : start + self.chunk])
+                        x, labels = self.plain.prepare(x.to(self.device), labels.to(self.device), view)
+                    self._keep(index * len(self) + start, x.to(torch.bfloat16), labels)
+                    advance(index * len(self) + start + len(x))
+
+    def _keep(self, start: int, *parts: Tensor) -> None:
+        if not self._stores:
+            self._stores = [_rows_like(part, self.views * len(self)) for part in parts]
+        for store, part in zip(self._stores, parts, strict=True):
+            store[start : start + len(part)] = part
+
+    def take(self, positions: Tensor, view: View) -> tuple[Tensor, Tensor]:
+        if view == "strong" and self.views > 1:
+            positions = positions + len(self) * torch.randint(1, self.views, positions.shape)
+        return self._stores[0][positions], self._stores[1][positions]
+
+    def prepare(self, x: Tensor, labels: Tensor, view: View) -> tuple[Tensor, Tensor]:
+        return x if torch.is_autocast_enabled(x.device.type) else x.float(), labels
+
+
+def _rows_like(part: Tensor, count: int) -> Tensor:
+    layout = torch.channels_last if part.ndim == 4 and part.stride(1) == 1 else torch.contiguous_format
+    return torch.empty(count, *part.shape[1:], dtype=part.dtype, device=part.device, memory_format=layout)
+
+
+def feeds_for(
+    sets: Sequence[ImageSet], model: TaskModel, task: Task, families: Collection[str], mixed: bool, seed: int
+) -> list[Feed]:
+    """On a CPU, the frozen layers would be most of each step, so their output is cached."""
+    feeds = [Feed(images, model, task, families, mixed) for images in sets]
+    if not model.frozen_macs or feeds[0].device.type == "cuda":
+        return feeds
+    fitting = CACHE_BYTES // (2 * model.early(model.example(1)).numel())
+    total = sum(map(len, sets))
+    views = (
+        int(min(max(min(CACHE_MACS / model.frozen_macs, fitting) // total - 1, 1), MOST_STRONG_VIEWS))
+        if families
+        else 0
+    )
+    room = fitting // (1 + views)
+    cached: dict[int, Feed] = {}
+    for index in sorted(
+        range(len(sets)), key=lambda index: len(sets[index])
+    ):  # what a small set leaves goes to the next
+        cached[index] = CachedFeed(feeds[index], views, max(room // (len(sets) - len(cached)), 2), seed + index)
+        cached[index].turn_to(0)
+        room -= len(cached[index])
+    return [cached[index] for index in range(len(sets))]

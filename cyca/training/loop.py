@@ -1,0 +1,155 @@
+"""The one training loop: schedule, logging, saving and resuming."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cyca.devices import keep_freed_memory
+from cyca.errors import CycaError
+from cyca.progress import progress as progress_bar
+from cyca.training.method import Method
+from cyca.training.ranks import Ranks
+from cyca.training.state import Position, load_state, save_state
+from cyca.training.stepper import Stepper
+
+STEPS_PER_RECORD = 25
+SECONDS_BETWEEN_SAVES = 10.0
+WARM_UP = 0.1
+
+
+@dataclass(frozen=True)
+class Budget:
+    steps: int | None = None
+    seconds: float | None = None
+
+    def share(self, fraction: float) -> "Budget":
+        return Budget(self.steps and max(round(self.steps * fraction), 1), self.seconds and self.seconds * fraction)
+
+    def used(self, position: Position, since_origin: bool = False) -> float:
+        if self.steps is not None:
+            start, now, end = float(position.origin_step * since_origin), float(position.step), float(self.steps)
+        else:
+            start, now, end = position.origin_seconds * since_origin, position.seconds, self.seconds or 0.0
+        return (now - start) / (end - start) if now < end else 1.0
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    budget: Budget
+    seed: int
+    ranks: Ranks
+    mixed: bool = True
+    state: Path | None = None
+    record: Callable[[dict[str, Any]], None] = lambda line: None
+
+
+def seed_of(*parts: int | str) -> int:
+    """Randomness depends only on where in a run we are, so there is no random state to save."""
+    numbers = [int.from_bytes(part.encode()) if isinstance(part, str) else part for part in parts]
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
+
+
+def rate_at(progress: float) -> float:
+    """A short linear warm-up, then a cosine down to zero."""
+    if progress < WARM_UP:
+        return 0.1 + 0.9 * progress / WARM_UP
+    return (1 + math.cos(math.pi * (progress - WARM_UP) / (1 - WARM_UP))) / 2
+
+
+def train(method: Method, stage: Stage) -> Position:
+    """Run a stage to the end of its budget, from its saved state if there is one."""
+    ranks, budget = stage.ranks, stage.budget
+    position = load_state(stage.state, method) if stage.state and stage.state.exists() else Position()
+    if budget.used(position) >= 1:
+        return position
+    if position.finished:
+        position = Position(position.step, position.seconds, False, position.step, position.seconds)
+    keep_freed_memory()
+    method.train()
+    stepper, random = Stepper(method, ranks, stage.mixed), torch.Generator()
+    torch.manual_seed(seed_of(stage.seed, stage.name, position.step, ranks.rank))
+    recorder = _Recorder(stage, position)
+    started = time.monotonic() - position.seconds
+    saved, total = position.seconds, budget.steps or math.ceil(budget.seconds or 0)
+
+    def draw(weights: Tensor, count: int) -> Tensor:
+        return ranks.share(torch.multinomial(weights, count, replacement=True, generator=random))
+
+    with progress_bar(f"Training ({stage.name})", total, int(budget.used(position) * total)) as advance:
+        while (used := budget.used(position)) < 1:
+            random.manual_seed(seed_of(stage.seed, stage.name, position.step))
+            torch.default_generator.set_state(random.get_state())
+            method.prepare(position.step, used)
+            torch.default_generator.manual_seed(random.initial_seed() + 1 + ranks.rank)
+            _set_rates(method, rate_at(budget.used(position, since_origin=True)) if method.anneals else 1.0)
+            recorder.add(stepper.step(method.fetch(draw), used))
+            position.step += 1
+            position.seconds = time.monotonic() - started
+            if ranks.count > 1:  # clocks and batch-norm statistics differ between ranks
+                clock = torch.tensor(position.seconds, device=ranks.device)
+                ranks.average([clock, *(buffer for name, buffer in method.named_buffers() if ".running_" in name)])
+                position.seconds = clock.item()
+            position.finished = budget.used(position) >= 1
+            due = position.finished or position.seconds - saved >= SECONDS_BETWEEN_SAVES
+            if due or position.step % STEPS_PER_RECORD == 0:
+                recorder.flush()
+                advance(int(budget.used(position) * total))
+            if due and stage.state:
+                _check_weights(method, stage, position)
+                if ranks.leads:
+                    save_state(stage.state, method, position)
+                saved = position.seconds
+    return position
+
+
+def _set_rates(method: Method, factor: float) -> None:
+    for optimiser in method.optimisers:
+        for group in optimiser.param_groups:
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(group["peak"] * factor)
+            else:
+                group["lr"] = group["peak"] * factor
+
+
+def _diverged(stage: Stage, what: str, step: int) -> CycaError:
+    kept = f" The last good state is in {stage.state}." if stage.state and stage.state.exists() else ""
+    return CycaError(
+        f"{what} stopped being finite at step {step} of the {stage.name} stage. Lower learning_rate in --config.{kept}"
+    )
+
+
+def _check_weights(method: Method, stage: Stage, position: Position) -> None:
+    tensors = [tensor for tensor in method.state_dict().values() if tensor.is_floating_point()]
+    if not all(torch.stack([tensor.sum() for tensor in tensors if tensor.device == stage.ranks.device]).isfinite()):
+        raise _diverged(stage, "The weights", position.step)
+
+
+class _Recorder:
+    """Losses stay on the device until a line of the log is due."""
+
+    def __init__(self, stage: Stage, position: Position) -> None:
+        self.stage, self.position, self.since = stage, position, position.seconds
+        self.names: list[str] = []
+        self.rows: list[Tensor] = []
+
+    def add(self, losses: dict[str, Tensor]) -> None:
+        self.names = list(losses)
+        self.rows.append(torch.stack(list(losses.values())))
+
+    def flush(self) -> None:
+        values, self.rows, position = torch.stack(self.rows).cpu(), [], self.position
+        for row, column in (~values.isfinite()).nonzero().tolist()[:1]:
+            raise _diverged(self.stage, f"The loss '{self.names[column]}'", position.step - len(values) + row + 1)
+        line = {"stage": self.stage.name, "step": position.step, "seconds": round(position.seconds, 2)}
+        rate = len(values) / max(position.seconds - self.since, 1e-9)
+        losses = {name: round(value, 5) for name, value in zip(self.names, values.mean(0).tolist(), strict=True)}
+        self.stage.record(line | {"steps_per_second": round(rate, 2), "losses": losses})
+        self.since = position.seconds

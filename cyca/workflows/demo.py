@@ -1,0 +1,51 @@
+"""`cyca demo`: every step on pictures that it draws itself."""
+
+import logging
+import shlex
+from collections.abc import Callable
+from typing import Any
+
+from cyca.data.drawings import draw_domains
+from cyca.errors import UsageError
+from cyca.files import as_path
+from cyca.settings import PathLike
+from cyca.workflows.adapting import adapt
+from cyca.workflows.exporting import export
+from cyca.workflows.predicting import evaluate
+from cyca.workflows.training import train_model
+
+log = logging.getLogger(__name__)
+STEPS = {"train": 400, "adapt": 900}
+
+
+def demo(out: PathLike = "cyca-demo", *, device: str = "auto", overwrite: bool = False) -> dict[str, Any]:
+    """Return what `--json` prints: the accuracy before and after, the files made, and the commands that made them."""
+    folder = as_path(out)
+    if folder.exists() and not (folder / "pictures/.drawn").exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"--out: {folder} holds other files. Choose a new folder.")
+    commands = []
+
+    def run(name: str, function: Callable[..., Any], **options: Any) -> Any:
+        commands.append(
+            f"cyca {name} " + shlex.join(part for key, value in options.items() for part in (f"--{key}", str(value)))
+        )
+        log.info("\n$ %s", commands[-1])
+        return function(**options, device=device, **({} if function is evaluate else {"overwrite": overwrite}))
+
+    log.info("Drawing clean signs with labels, and weathered ones without, in %s.", folder / "pictures")
+    clean, weathered, test = draw_domains(folder / "pictures")
+    model, adapted, exported = (folder / name for name in ("model.safetensors", "adapted.safetensors", "adapted.onnx"))
+    run("train model", train_model, src=clean, out=model, steps=STEPS["train"])
+    before = run("eval", evaluate, ckpt=model, src=test)["accuracy"]
+    log.info("Accuracy on weathered signs before adapting: %.1f%%", 100 * before)
+    summary = run("adapt", adapt, src=clean, tgt=weathered, ckpt=model, out=adapted, steps=STEPS["adapt"])
+    run("export", export, ckpt=adapted, out=exported)
+    after = run("eval", evaluate, ckpt=exported, src=test)["accuracy"]
+    log.info("Accuracy on weathered signs after adapting: %.1f%%\n", 100 * after)
+    return {
+        "accuracy_before": before,
+        "accuracy_after": after,
+        "onnx": str(exported),
+        "report": summary["report"],
+        "commands": commands,
+    }

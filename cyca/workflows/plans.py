@@ -1,0 +1,114 @@
+"""From a training command's options and its --config file to checked settings."""
+
+import difflib
+import time
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from cyca.data.tables import read_text
+from cyca.errors import UsageError
+from cyca.files import as_path
+from cyca.settings import PathLike, parse_duration
+from cyca.workflows.loading import Hints
+
+Settings = TypeVar("Settings", bound=BaseModel)
+MAX_CONFIG_BYTES = 2**16
+
+
+class TrainingOptions(Hints, total=False):
+    """The options that `train model` and `adapt` share, as the command line takes them."""
+
+    ckpt: PathLike | None
+    recipe: str | None
+    steps: int | None
+    time: str | None
+    seed: int | None
+    config: PathLike | None
+    exclude: Sequence[str]
+    weights: PathLike | None
+    range: str | None
+    key: str | None
+    device: str
+    dry_run: bool
+    tensorboard: bool
+    overwrite: bool
+
+
+class General(BaseModel, frozen=True, extra="forbid"):
+    """What holds for a whole command. The first five are options too, and those win."""
+
+    recipe: str = "default"
+    arch: str | None = None
+    seed: int = Field(0, ge=0, lt=2**63)
+    steps: int | None = Field(None, ge=1, le=10**9)
+    time: str | None = None
+    mixed_precision: bool = True
+    pretrained: bool = True
+    trained_gmacs: float | None = Field(None, ge=0)  # of a large network, for each image; the rest is frozen
+    augmentations: list[str] | None = None  # by default, those that leave the classes intact
+    guard: bool = True
+
+
+@dataclass(frozen=True)
+class Plan:
+    out: Path
+    general: General
+    method: dict[str, Any]  # the config's settings for the recipe's method
+    source: dict[str, Any]  # and, under [source], those for training a source model first
+    seconds: float | None
+    options: TrainingOptions
+    started: float
+
+
+def make_plan(out: PathLike, options: TrainingOptions, recipes: Sequence[str]) -> Plan:
+    started, out = time.monotonic(), as_path(out)
+    if unknown := options.keys() - TrainingOptions.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    if out.suffix.lower() != ".safetensors":
+        raise UsageError(f"--out: {out} must end in .safetensors. `cyca export` makes ONNX from that file.")
+    file = options.get("config")
+    config = _read_config(as_path(file)) if file else {}
+    flags = {name: value for name, value in options.items() if name in General.model_fields and value is not None}
+    if "steps" in flags or "time" in flags:
+        config = {name: value for name, value in config.items() if name not in ("steps", "time")}
+    general = checked(General, {name: config.pop(name) for name in General.model_fields if name in config} | flags)
+    if general.steps and general.time:
+        raise UsageError("--steps and --time both set the budget. Drop one of them.")
+    if general.recipe not in recipes:
+        raise UsageError(f"--recipe: there is no {general.recipe!r}. Choose from {', '.join(recipes)}.")
+    source = config.pop("source", {})
+    if not isinstance(source, dict):
+        raise UsageError("--config: source is a table of settings. Name the images with --src.")
+    return Plan(out, general, config, source, parse_duration(general.time) if general.time else None, options, started)
+
+
+def _read_config(file: Path) -> dict[str, Any]:
+    if not file.is_file() or file.stat().st_size > MAX_CONFIG_BYTES:
+        raise UsageError(f"--config: {file} is not a TOML file of up to 64 KiB.")
+
+    def tidy(table: dict[str, Any]) -> dict[str, Any]:
+        return {name.lower().replace("-", "_"): tidy(v) if isinstance(v, dict) else v for name, v in table.items()}
+
+    try:
+        return tidy(tomllib.loads(read_text(file)))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"--config: {file} is not valid TOML: {error}.") from None
+
+
+def checked(kind: type[Settings], values: dict[str, Any]) -> Settings:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        if first["type"] != "extra_forbidden":
+            raise UsageError(f"{name} cannot be {first['input']!r}. {first['msg']}.") from None
+        known = [*kind.model_fields, *General.model_fields]
+        close = difflib.get_close_matches(name, known, 1)
+        remedy = f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(sorted(set(known)))}."
+        raise UsageError(f"--config: this recipe has no setting {name!r}. {remedy}") from None

@@ -1,0 +1,169 @@
+"""A training command's folder of side files, and what it means to run that command again."""
+
+import contextlib
+import json
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+import filelock
+
+from cyca.errors import CycaError, UsageError
+from cyca.files import check_replaceable, digest_of_bytes, digest_of_file, run_folder, write_whole
+from cyca.training.loop import Budget, Stage
+from cyca.training.ranks import Ranks
+
+log = logging.getLogger(__name__)
+Value = TypeVar("Value")
+RUN_VERSION = 1
+SECONDS_TO_FINISH = 6.0  # for judging the result and writing the report
+
+
+class Run(contextlib.ExitStack):
+    """Only the first rank touches files. `summary` is set if the command has finished before."""
+
+    def __init__(
+        self, out: Path, identity: dict[str, Any], budget: Budget, ranks: Ranks, overwrite: bool, started: float
+    ) -> None:
+        super().__init__()
+        self.out, self.folder, self.ranks, self.budget, self.started = out, run_folder(out), ranks, budget, started
+        self.log_file, self.report_file = self.folder / "log.jsonl", self.folder / "report.html"
+        self._boards: Any = None
+        self._notes: dict[str, Any] = ranks.on_leader(
+            lambda: self._examine(json.loads(json.dumps(identity)), overwrite)
+        )
+        self.summary: dict[str, Any] | None = self._notes.get("summary")
+
+    def _examine(self, identity: dict[str, Any], overwrite: bool) -> dict[str, Any]:
+        """The notes to go on with. Nothing is written until `begin`, so a refusal or a dry run leaves no trace."""
+        budget, notes = [self.budget.steps, self.budget.seconds], self._read_notes()
+        digest = digest_of_file(self.out) if self.out.is_file() else None
+        if digest not in notes.get("digests", []):
+            check_replaceable(self.out, overwrite)
+        changed = [name for name in identity if notes and notes["identity"].get(name) != identity[name]]
+        same_budget = notes.get("budget") == budget
+        if notes and not same_budget and not _grows(notes, self.budget):
+            changed.append("budget, which can only grow")
+        if changed and not overwrite:
+            raise CycaError(
+                f"--out: {self.out} belongs to a run with another {', '.join(changed)}. Choose another --out, or "
+                "add --overwrite to start afresh."
+            )
+        if not changed and same_budget and "summary" in notes and notes["digests"][-1] == digest:
+            log.info("Nothing to do: %s is finished. More --steps would extend it.", self.out)
+            return notes
+        self._afresh = bool(changed) or not notes
+        kept = {} if self._afresh else notes["kept"]
+        return {
+            "format_version": RUN_VERSION,
+            "identity": identity,
+            "budget": budget,
+            "kept": kept,
+            "digests": [digest] * (digest is not None),
+        }
+
+    def begin(self, default_steps: int, tensorboard: bool) -> None:
+        if self.budget == Budget():
+            self.budget = Budget(default_steps)
+        self.ranks.on_leader(lambda: self._claim(tensorboard))
+
+    def _claim(self, tensorboard: bool) -> None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.enter_context(filelock.FileLock(self.folder / "lock", timeout=0))
+        except filelock.Timeout:
+            raise CycaError(f"--out: another run is writing {self.out}. Wait for it, or choose another name.") from None
+        except OSError as error:
+            raise CycaError(f"--out: cannot write in {self.folder}: {error.strerror}. Choose another place.") from None
+        stale = [".cyca-*.part", *["state-*.safetensors", "source.safetensors", "log.jsonl"] * self._afresh]
+        for path in [path for pattern in stale for path in self.folder.glob(pattern)]:
+            path.unlink()
+        self._notes["steps"] = self.budget.steps
+        self._save()
+        if tensorboard:
+            try:
+                from torch.utils.tensorboard import SummaryWriter
+            except ImportError:
+                raise UsageError("--tensorboard needs a package: pip install tensorboard") from None
+            self._boards = self.enter_context(SummaryWriter(self.folder / "tensorboard"))
+
+    def on_leader_alone(self, function: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        summary = self.ranks.on_leader(function)
+        return summary if self.ranks.leads else {}
+
+    def _read_notes(self) -> dict[str, Any]:
+        file = self.folder / "run.json"
+        if not file.exists():
+            return {}
+        with contextlib.suppress(ValueError, AttributeError):
+            if (notes := json.loads(file.read_bytes())).get("format_version") == RUN_VERSION:
+                return notes
+        raise CycaError(f"{file} is damaged, or from a newer cyca. Remove {self.folder} to start afresh.")
+
+    def _save(self) -> None:
+        write_whole(self.folder / "run.json", json.dumps(self._notes, indent=1).encode())
+
+    def once(self, name: str, function: Callable[[], Value]) -> Value:
+        """A decision that a resumed run must not make again. It is kept as JSON."""
+
+        def decide() -> Value:
+            if name not in self._notes["kept"]:
+                self._notes["kept"][name] = function()
+                self._save()
+            return self._notes["kept"][name]
+
+        return self.ranks.on_leader(decide)
+
+    def stage(self, name: str, seed: int, mixed: bool, share: float = 1.0, after: Budget | None = None) -> Stage:
+        """A stage that gets a share of what is left of the budget. Only the last one, with all of it, can grow."""
+        spent = self.once(f"seconds before {name}", lambda: time.monotonic() - self.started)
+        steps, seconds = self.budget.steps, self.budget.seconds
+        if steps is not None:
+            budget = Budget(max(steps - (after.steps or 0 if after else 0), 1))
+        else:
+            assert seconds is not None
+            budget = Budget(None, max(seconds - spent - SECONDS_TO_FINISH, 0.1 * seconds))
+        if share < 1:
+            part = budget.share(share)
+            budget = Budget(**self.once(f"budget of {name}", lambda: asdict(part)))
+        return Stage(name, budget, seed, self.ranks, mixed, self.folder / f"state-{name}.safetensors", self._record)
+
+    def _record(self, line: dict[str, Any]) -> None:
+        if self.ranks.leads:
+            with self.log_file.open("a") as file:
+                file.write(json.dumps(line) + "\n")
+            for name, value in line["losses"].items() if self._boards else ():
+                self._boards.add_scalar(f"{line['stage']}/{name}", value, line["step"])
+
+    def history(self) -> list[dict[str, Any]]:
+        """The log, with steps that were done again after a kill counted once."""
+        lines = {}
+        for text in self.log_file.read_text().splitlines() if self.log_file.exists() else []:
+            with contextlib.suppress(ValueError):
+                line = json.loads(text)
+                lines[line["stage"], line["step"]] = line
+        return list(lines.values())
+
+    def finish(self, checkpoint: bytes, report: str, summary: dict[str, Any]) -> dict[str, Any]:
+        summary = {
+            "out": str(self.out),
+            **summary,
+            "seconds": round(time.monotonic() - self.started, 1),
+            "report": str(self.report_file),
+        }
+        write_whole(self.report_file, report.encode(errors="replace"))
+        # Noted first, so that a kill between the two writes leaves no file that looks like someone else's.
+        self._notes["digests"].append(digest_of_bytes(checkpoint))
+        self._notes["summary"] = summary
+        self._save()
+        write_whole(self.out, checkpoint)
+        return summary
+
+
+def _grows(notes: dict[str, Any], budget: Budget) -> bool:
+    if notes["steps"] is not None:
+        return budget.steps is not None and budget.steps >= notes["steps"]
+    return budget.seconds is not None and budget.seconds >= notes["budget"][1]
