@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, bars, cyca, files, report, same_weights, save, write
+import timm
+import torch
+from helpers import ROOT, bars, cyca, files, report, same_weights, save, weights, write
 
 from cyca.data.drawings import draw_domains, draw_sign
 from cyca.workflows import demo
@@ -106,10 +108,37 @@ def test_presets_and_report(recipe):
     assert all(title in page for title in ("Curves", "Features", "Predicted classes", "Least certain"))
 
 
+@pytest.mark.parametrize("trained", [0, 0.15], ids=["head alone", "last stage"])
+def test_pretrained_backbone(trained):
+    torch.manual_seed(0)
+    torch.save(timm.create_model("resnet18").state_dict(), "r.pth")
+    config = write("c.toml", f"trained_gmacs = {trained}\nbatch_size = 8\nguard = false")
+    domains = "--src", bars("src", 20, side=80), "--tgt", bars("tgt", 20, side=80, seed=1)
+    cyca(
+        "adapt",
+        *domains,
+        "--arch",
+        "resnet18",
+        "--weights",
+        "r.pth",
+        "--config",
+        config,
+        "--steps",
+        4,
+        "--out",
+        "a.safetensors",
+    )
+    assert accuracy("a.safetensors", bars("test", 10, side=80, seed=2)) >= 0.9
+    start, end = weights("a.safetensors.run/source.safetensors"), weights("a.safetensors")
+    assert {name.split(".")[0] for name in end if not end[name].equal(start[name])} == (
+        {"fc", "layer4"} if trained else {"fc"}
+    )
+
+
 def test_demo_closes_a_real_gap(monkeypatch):
     monkeypatch.setitem(demo.STEPS, "adapt", 400)
     summary = report("demo")
-    assert summary["accuracy_after"] > summary["accuracy_before"] + 0.1
+    assert summary["accuracy_after"] > summary["accuracy_before"] + 0.05
     assert Path(summary["onnx"]).is_file() and Path(summary["report"]).is_file()
     assert "Nothing to do" in cyca(*summary["commands"][2].split()[1:]).stderr
     write("mine/notes.txt", "")

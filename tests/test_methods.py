@@ -14,6 +14,8 @@ from torch.nn import functional as F
 
 from cyca.data.sets import turn_in_class
 from cyca.methods.adda import Adda
+from cyca.methods.head_fitting import fit_head
+from cyca.methods.self_training import SelfTraining
 from cyca.methods.supervised import Supervised
 from cyca.nets.classifier import Classifier
 from cyca.nets.folding import fold_batch_norms
@@ -135,6 +137,61 @@ def test_adda_step(parts, sharing, loss, reads):
     assert_same(model.network, ours)
     assert_same(method.source_model.network, theirs)
     assert_same(method.adversary.network, critic)
+
+
+def test_self_training_step(parts):
+    model, source, target = parts
+    twin = copy.deepcopy(model.network)
+    twin[5].weight.data *= 4
+    model.network.load_state_dict(twin.state_dict())
+    xs, ys, xt = source.images.x, source.images.labels, target.images.x
+    threshold = twin(xt).softmax(1).amax(1).median().item() - 1e-3
+    settings = config.SelfTraining(learning_rate=0.01, weight_decay=0, smoothing=0, confidence=threshold)
+    method = SelfTraining(model, source, target, settings)
+    critic = copy.deepcopy(method.adversary.network)
+    losses = run_steps(method)
+
+    confidence, guesses = twin(xt).detach().softmax(1).max(1)
+    shares = guesses.bincount(minlength=3) / 12 + 1e-4
+    typical = torch.stack([confidence[guesses == c].mean().nan_to_num() for c in range(3)])
+    thresholds = threshold * (1 - method.present * (1 - typical / typical.max()))
+    optimiser, critic_optimiser = (
+        torch.optim.Adam(twin.parameters(), 0.01),
+        torch.optim.Adam(critic.parameters(), 1e-3, (0.5, 0.999)),
+    )
+    for _ in range(2):
+        on_source, on_target, p = twin[:5](xs), twin[:5](xt), twin(xt).softmax(1)
+        d_source, d_target = (critic(features.detach()).sigmoid()[:, 0] for features in (on_source, on_target))
+        descend(-((3 * shares[ys] * d_source.log()).mean() + (1 - d_target).log().mean()) / 2, critic_optimiser)
+        expected = {
+            "task": F.cross_entropy(twin(xs), ys),
+            "consistency": -(p.amax(1).log() * (p.amax(1) >= thresholds[p.argmax(1)])).mean(),
+            "information": -(p * p.log()).sum(1).mean() + (p.mean(0) * (p.mean(0) / shares).log()).sum(),
+            "alignment": -critic(on_target).sigmoid().log().mean(),
+        }
+        early = 0.3 * expected["information"] + 0.1 * expected["alignment"]
+        descend(expected["task"] + expected["consistency"] + 0.5 * early, optimiser)
+    assert {name: losses[name].item() for name in expected} == pytest.approx(
+        {n: v.item() for n, v in expected.items()}, abs=1e-4
+    )
+    assert_same(model.network, twin)
+
+
+@pytest.mark.parametrize(
+    "counts",
+    [[40] * 8, [80, 52, 34, 22, 14, 9, 6, 4], [60, 60, 0, 0, 0, 0, 0, 0]],
+    ids=["even", "skewed", "two classes"],
+)
+def test_fitted_head_follows_shifted_clusters(counts):
+    torch.manual_seed(0)
+    centres, ys, yt = torch.randn(8, 24), torch.arange(320) % 8, torch.arange(8).repeat_interleave(torch.tensor(counts))
+    source = centres[ys] + 0.5 * torch.randn(320, 24)
+    target = (0.6 * centres + 0.5 * torch.randn(8, 24))[yt] + 0.6 * torch.randn(len(yt), 24)
+    before, after = (
+        (F.linear(target, *fit_head(source, ys, seen, 8)).argmax(1) == yt).float().mean()
+        for seen in (target[:0], target)
+    )
+    assert before < 0.95 and after > before + 0.03
 
 
 @pytest.mark.parametrize(("gate", "moves"), [(0.1, True), (0.99, False)])

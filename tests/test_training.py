@@ -184,7 +184,7 @@ def test_killed_run_ends_with_the_same_weights(command):
 def test_version_1_run_and_classifier_still_open():
     shutil.copytree(ROOT / "tests/formats/run-v1", ".", dirs_exist_ok=True)
     assert report("eval", "--ckpt", "m.safetensors", "--src", "src")["classes"] == ["across", "down"]
-    cyca("train", "model", "--src", "src", "--out", "m.safetensors", "--config", "c.toml", "--steps", 3)
+    cyca("train", "model", "--src", "src", "--out", "m.safetensors", "--config", "c.toml", "--size", 16, "--steps", 3)
     assert [json.loads(line)["step"] for line in Path("m.safetensors.run/log.jsonl").read_text().splitlines()] == [2, 3]
 
 

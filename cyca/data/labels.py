@@ -21,7 +21,8 @@ def labelled_items(layout: Layout, src: Path) -> list[Item]:
     for path, reason in layout.unreadable:
         raise CycaError(f"{path}: {reason}")
     items = layout.items
-    if layout.kind == "images" and any("/" in item.relative for item in items):
+    folders = {item.relative.partition("/")[0] for item in items if "/" in item.relative}
+    if (layout.kind == "images" and folders) or (layout.kind == "annotated" and len(folders) > 1):
         loose = [item for item in items if "/" not in item.relative]
         if loose:
             raise CycaError(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cyca.data.sets import turn_in_class
-from cyca.methods.neighbours import mutual_neighbours, smoothed
+from cyca.methods.neighbours import cohesion, mutual_neighbours, smoothed
 from cyca.nets.models import TaskModel
 from cyca.training.feeds import Feed, balancing_weights
 
@@ -67,18 +67,13 @@ def _trusted(votes: Tensor, nearest: Tensor, mutual: Tensor, share: float) -> tu
     counts = guesses.bincount()
     spread = torch.special.entr(counts / len(guesses)).sum().exp().item() / votes.shape[1]
     evenness = min(max((spread - 0.65) / 0.2, 0), 1)
-    agreeing = ((guesses[nearest] == guesses[:, None]) & mutual).sum(1)
-    cohesion = _sum_by(guesses, agreeing) / (_sum_by(guesses, mutual.sum(1)) + 1) + 1e-3
-    trust = balancing_weights(guesses, evenness) * confidence**2 * (cohesion / cohesion.max())[guesses] ** 4
+    trust = balancing_weights(guesses, evenness) * confidence**2
+    trust *= cohesion(guesses, nearest, mutual, votes.shape[1])[guesses] ** 4
     order = confidence.argsort(descending=True, stable=True)
     rank = torch.empty_like(guesses)
     rank[order] = turn_in_class(guesses[order].cpu()).to(rank.device)
     trust *= rank < (1 - evenness * (1 - share)) * counts[guesses]  # the surest of each class go first
     return guesses, trust / trust.sum()
-
-
-def _sum_by(labels: Tensor, values: Tensor) -> Tensor:
-    return labels.bincount(values.float())
 
 
 @torch.no_grad()

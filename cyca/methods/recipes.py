@@ -48,7 +48,7 @@ ADAPT_RECIPES = {
     "default": Recipe(
         SelfTraining,
         config.SelfTraining,
-        {"steps": 2400},
+        {"steps": 2100},
         _FINE_TUNING | {"steps": 200, "fitted_teacher": True, "confidence": 0.7, "source_first": 0},
         augments=True,
         source="default",

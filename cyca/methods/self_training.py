@@ -10,16 +10,21 @@ from torch.nn import functional as F
 
 from cyca.methods.adda import Adversary
 from cyca.methods.head_fitting import fit_head
+from cyca.methods.neighbours import cohesion, mutual_neighbours
 from cyca.nets.models import TaskModel
 from cyca.training.config import SelfTraining as Settings
-from cyca.training.feeds import Feed
+from cyca.training.feeds import Feed, View
 from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, adam, model_groups
 
 STEPS_PER_SURVEY = 100
-SURVEYED = 3072
+SURVEYED = 2048
 
 
 class SelfTraining(Method):
+    waits: Tensor
+    present: Tensor
+    thresholds: Tensor
+    floors: Tensor
     shares: Tensor
     teacher_weight: Tensor
     teacher_bias: Tensor
@@ -32,21 +37,58 @@ class SelfTraining(Method):
         self.average = Average(model, settings.average_decay)
         groups = model_groups(model, settings.learning_rate, settings.encoder_share)
         self.optimisers = [adam(groups, settings.weight_decay), self.adversary.optimiser]
-        self.register_buffer("shares", torch.zeros_like(logits[0]))
+        self.register_buffer("waits", torch.tensor(False))
+        for name in "present", "thresholds", "floors", "shares":
+            self.register_buffer(name, torch.zeros_like(logits[0]))
         self.register_buffer("teacher_weight", features.new_zeros(logits.shape[1], features.shape[1]))
         self.register_buffer("teacher_bias", torch.zeros_like(logits[0]))
 
     def prepare(self, step: int, progress: float) -> None:
         self.source.turn_to(step)
         self.target.turn_to(step)
-        if step % STEPS_PER_SURVEY:
-            return
-        features, logits, _ = self.target.read(self.model, self.target.sample(SURVEYED))
-        if self.settings.fitted_teacher and features.isfinite().all():
-            known, _, labels = self.source.read(self.model, self.source.sample(SURVEYED))
-            weight, bias = fit_head(known, labels, features, len(self.shares))
+        if step == 0:
+            self.waits.fill_(not self.settings.fitted_teacher and self._is_fragile())
+        starts = bool(self.waits) and progress >= self.settings.source_first
+        if starts:
+            self.waits.fill_(False)
+        if starts or step % STEPS_PER_SURVEY == 0:
+            self._survey(first=starts or step == 0)
+
+    def _is_fragile(self) -> bool:
+        """A model trained without augmentation guesses badly, until the source's strong views have taught it."""
+        sample = self.source.sample(512)
+        views: tuple[View, View] = "clean", "strong"
+        clean, strong = (self.source.read(self.model, sample, view) for view in views)
+        return bool(
+            (clean[1].argmax(1) == clean[2]).float().mean() - (strong[1].argmax(1) == strong[2]).float().mean() > 0.2
+        )
+
+    def _survey(self, first: bool) -> None:
+        """Count the predicted classes.
+
+        A class that began as a cluster of its own is taken to be present. It keeps a part of its share, and its
+        threshold follows its confidence, or a surer neighbour would swallow it. One that began as the fringes of
+        others is free to vanish.
+        """
+        assert self.average is not None
+        features, logits, _ = self.target.read(self.average.network, self.target.sample(SURVEYED))
+        features = features.nan_to_num()
+        if self.settings.fitted_teacher:
+            known, _, labels = self.source.read(self.average.network, self.source.sample(SURVEYED))
+            weight, bias = fit_head(known.nan_to_num(), labels, features, len(self.shares))
             logits = F.linear(features, self.teacher_weight.copy_(weight), self.teacher_bias.copy_(bias))
-        self.shares.copy_(logits.argmax(1).bincount(minlength=len(self.shares)) / len(logits) + 1e-4)
+        confidence, guesses = logits.nan_to_num().softmax(1).max(1)
+        counted = guesses.bincount(minlength=len(self.shares)) / len(guesses)
+        if first:
+            clustered = cohesion(guesses, *mutual_neighbours(features, 10), len(self.shares))
+            self.present.copy_(((clustered - 0.5) / 0.15).clamp(0, 1))
+            self.floors.copy_(0.7 * counted * self.present)
+        typical = guesses.bincount(confidence, len(counted)) / (counted * len(guesses)).clamp(min=1)
+        self.thresholds.copy_(
+            self.settings.confidence * torch.lerp(torch.ones_like(typical), typical / typical.max(), self.present)
+        )
+        shares = torch.maximum(counted, self.floors)
+        self.shares.copy_(shares / shares.sum() + 1e-4)
 
     def fetch(self, draw: Draw) -> Batch:
         size = self.settings.batch_size
@@ -55,6 +97,7 @@ class SelfTraining(Method):
         return {
             "xs": xs,
             "ys": ys,
+            "waits": self.waits,
             "weak": self.target.take(chosen, "weak")[0],
             "strong": self.target.take(chosen, "strong")[0],
         }
@@ -73,7 +116,7 @@ class SelfTraining(Method):
         # FixMatch (Sohn et al., 2020): a confident answer for the weak view is the strong view's label.
         teacher = F.linear(target_features, self.teacher_weight, self.teacher_bias) if settings.fitted_teacher else weak
         confidence, guess = teacher.detach().float().softmax(1).max(1)
-        consistency = (F.cross_entropy(strong, guess, reduction="none") * (confidence >= settings.confidence)).mean()
+        consistency = (F.cross_entropy(strong, guess, reduction="none") * (confidence >= self.thresholds[guess])).mean()
 
         # Information maximisation (Liang et al., 2020): sure answers, with the batch held to the surveyed shares.
         probabilities = weak.softmax(1)
@@ -88,10 +131,8 @@ class SelfTraining(Method):
         )
         alignment = self.adversary.fool(source_features, target_features)
 
-        # A model that was trained without augmentation guesses badly, until the source's strong views have taught it.
-        on_target = progress >= settings.source_first
         early = (1 - 2 * progress).clamp(min=0) * (settings.alignment * alignment + settings.information * information)
-        update(task + on_target * (settings.consistency * consistency + early), self.optimisers[0])
+        update(task + ~batch["waits"] * (settings.consistency * consistency + early), self.optimisers[0])
         return {
             "task": task,
             "consistency": consistency,

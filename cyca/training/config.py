@@ -48,5 +48,5 @@ class SelfTraining(Alignment, frozen=True):
     information: Weight = 0.3
     consistency: Weight = 1.0
     confidence: Share = 0.9
-    source_first: Share = 0.1  # of the run, before the target counts
+    source_first: Share = 0.1  # of the run: how long a model that fails under augmentation learns the source alone
     fitted_teacher: bool = False  # guess with a head that is fitted in closed form, and end with one

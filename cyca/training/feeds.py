@@ -22,6 +22,7 @@ STEPS_PER_FILLING = 1000
 CACHE_BYTES = 2**32
 CACHE_MACS = 4e13  # about three minutes of two cores; a clean and a strong view are always made
 MOST_STRONG_VIEWS = 4
+MOST_CACHED = 20_000  # images; more than one filling's steps would draw
 
 
 def balancing_weights(labels: Tensor, power: float) -> Tensor:
@@ -159,7 +160,7 @@ def feeds_for(
         if families
         else 0
     )
-    room = fitting // (1 + views)
+    room = min(fitting // (1 + views), MOST_CACHED)
     cached: dict[int, Feed] = {}
     for index in sorted(
         range(len(sets)), key=lambda index: len(sets[index])

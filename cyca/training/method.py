@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable
-from typing import Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -56,15 +56,15 @@ def snapshot(network: Network) -> Network:
     return copy.deepcopy(network, frozen).eval().requires_grad_(False)
 
 
-class Average(nn.Module):
+class Average(nn.Module, Generic[Network]):
     """An exponential moving average of a network's weights. It forgets quickly at first."""
 
     count: Tensor
 
-    def __init__(self, network: nn.Module, decay: float) -> None:
+    def __init__(self, network: Network, decay: float) -> None:
         super().__init__()
         self.decay = decay
-        self.network = snapshot(network)
+        self.network: Network = snapshot(network)
         pairs = zip(*(module.state_dict(keep_vars=True).values() for module in (self.network, network)), strict=True)
         self._pairs = [(ours, theirs) for ours, theirs in pairs if ours.is_floating_point() and ours is not theirs]
         self.register_buffer("count", torch.zeros((), device=self._pairs[0][0].device))

@@ -33,7 +33,7 @@ def adapt(src: Sources, tgt: PathLike, out: PathLike, **options: Unpack[Training
     targets, digest = _target_images(tgt, options)
     with bench.open_run(bench.identity("adapt", **{"--tgt": digest})) as run:
         if run.summary is not None:
-            return run.summary
+            return run.summary if bench.ranks.leads else {}
         bench.load(head_may_do=general.recipe == "default")
         source_recipe, trains_source = MODEL_RECIPES[recipe.source], "ckpt" not in bench.files
         settings, source_settings = bench.settings(recipe, plan.method), bench.settings(source_recipe, plan.source)

@@ -25,7 +25,7 @@ def train_model(src: Sources, out: PathLike, **options: Unpack[TrainingOptions])
     bench, recipe = Workbench(plan, src), MODEL_RECIPES[plan.general.recipe]
     with bench.open_run(bench.identity("train model")) as run:
         if run.summary is not None:
-            return run.summary
+            return run.summary if bench.ranks.leads else {}
         bench.load()
         settings = bench.settings(recipe, plan.source | plan.method)
         images = bench.read(bench.items, bench.labels)

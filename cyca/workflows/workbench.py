@@ -13,7 +13,7 @@ from cyca.data.labels import class_indices, class_names, labelled, listed
 from cyca.data.layout import Item
 from cyca.data.sets import ImageSet, digests_of, survey
 from cyca.errors import CycaError, UsageError
-from cyca.files import as_path, check_not_input, digest_of_bytes, digest_of_file
+from cyca.files import as_path, check_not_input, digest_of_bytes, digest_of_file, run_folder
 from cyca.methods.head_fitting import refit_head
 from cyca.methods.recipes import Recipe
 from cyca.methods.style_check import safe_families
@@ -55,6 +55,8 @@ class Workbench:
         for name, path in self.files.items():
             if not path.is_file():
                 raise UsageError(f"--{name}: {path} is not a file.")
+            if path.resolve().is_relative_to(run_folder(plan.out).resolve()):
+                raise UsageError(f"--{name}: {path} lies among this run's own side files. Choose another --out.")
         if unknown := set(self.general.augmentations or ()) - set(FAMILIES):
             raise UsageError(f"--config: there is no augmentation {min(unknown)!r}. Choose from {', '.join(FAMILIES)}.")
         folders = [src] if isinstance(src, str | Path) else list(src)  # type: ignore[arg-type]
@@ -75,7 +77,7 @@ class Workbench:
             **{f"--{name}": flags.get(name) for name in ("classes", "size", "mean", "std", "range", "key")},
             **{f"--{name}": getattr(self.general, name) for name in ("recipe", "arch", "seed")},
             "--config": [
-                self.general.model_dump(exclude={"recipe", "arch", "seed", "steps", "time"}),
+                self.general.model_dump(exclude={"recipe", "arch", "seed", "steps", "time"}, exclude_defaults=True),
                 self.plan.method,
                 self.plan.source,
             ],
@@ -99,11 +101,9 @@ class Workbench:
             name for index, name in enumerate(card.classes) if index not in set(self.labels.unique().tolist())
         ]:
             raise CycaError(f"--src has no images of {listed(missing)}, so the model would forget them. Add some.")
-        self.large = (
-            card.architecture.library != "cyca"
-            and model.macs() > LARGE_MACS
-            and (self.general.pretrained or "ckpt" in self.files)
-        )
+        for_photos = min(card.preprocessing.size) > SMALL_SIDE or model.macs() > LARGE_MACS
+        has_weights = self.general.pretrained or "ckpt" in self.files
+        self.large = card.architecture.library != "cyca" and for_photos and has_weights
         trained = self.general.trained_gmacs
         if trained is None and self.large:
             too_slow = self.ranks.device.type == "cpu" and head_may_do and model.macs() > HEAVY_MACS
