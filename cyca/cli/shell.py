@@ -44,7 +44,7 @@ def common(function: Callable[..., Any]) -> Callable[..., Any]:
         log.handlers, log.propagate = [_StandardError()], False
         log.setLevel(logging.WARNING if quiet else logging.INFO)
         if hasattr(sys.stdout, "reconfigure"):  # file names need not be valid text
-            sys.stdout.reconfigure(errors="surrogateescape")
+            sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             failed = function(**arguments)

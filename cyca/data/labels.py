@@ -1,6 +1,7 @@
 """Labelled images, and matching their classes to a model's by name."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -53,7 +54,8 @@ def natural_order(names: Iterable[str]) -> list[str]:
 
 
 def _folded(name: str) -> str:
-    return name.strip().casefold()
+    """Also evens out how accents are stored, which differs between macOS and the rest."""
+    return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 def class_names(items: Iterable[Item]) -> list[str]:
@@ -66,13 +68,11 @@ def class_names(items: Iterable[Item]) -> list[str]:
 
 
 def class_indices(items: Sequence[Item], classes: Sequence[str]) -> list[int]:
-    exact = {name: index for index, name in enumerate(classes)}
-    folded = {_folded(name): index for name, index in exact.items()}
-    known = exact | {
-        name: folded[_folded(name)]
-        for name in {str(item.label) for item in items} - exact.keys()
-        if _folded(name) in folded and len(folded) == len(exact)
-    }
+    known = {name: index for index, name in enumerate(classes)}
+    folded = {_folded(name): index for name, index in known.items()}
+    if len(folded) == len(known):  # otherwise case tells classes apart, as with the letters A and a
+        names = {str(item.label) for item in items}
+        known = {name: folded[_folded(name)] for name in names if _folded(name) in folded}
     for item in items:
         if item.label not in known:
             raise CycaError(

@@ -35,19 +35,14 @@ def judge(before: TaskModel, after: TaskModel, source: Feed, target: Feed) -> Ve
         "coherence_before": coherence(old.labels, new.target_features),
         "coherence_after": coherence(new.labels, old.target_features),
     }
+    figures = {name: round(value, 4) for name, value in figures.items()}
     objection = _objection(old, new, figures, (on_source["before"] != on_source["after"]).float().mean().item())
     approval = (
         f"Adapting changed {figures['answers_changed']:.1%} of the answers, and look-alike target images now agree "
         "more "
         f"({figures['coherence_before']:.1%} to {figures['coherence_after']:.1%})."
     )
-    return Verdict(
-        objection is None,
-        objection or approval,
-        {name: round(value, 4) for name, value in figures.items()},
-        sides,
-        positions,
-    )
+    return Verdict(objection is None, objection or approval, figures, sides, positions)
 
 
 def coherence(labels: Tensor, features: Tensor) -> float:

@@ -67,11 +67,13 @@ def safe_families(images: ImageSet, probe: TaskModel, pretrained: bool, seed: in
     clean = features(x)
     before = _separation(clean, clean, labels)
     clear = before > 0.7
+    if not clear.any():  # too few images, or too hard a task, to tell
+        return []
     safe = []
     for family in families:
         changed = x.flip(3) if family == "flip" else augment(x, [family], always=True)[0]
-        kept = (_separation(features(changed), clean, labels)[clear] / before[clear]).tolist()
-        if min(kept, default=1) >= (0.7 if family == "flip" else 0.55):
+        kept = _separation(features(changed), clean, labels)[clear] / before[clear]
+        if kept.min() >= (0.7 if family == "flip" else 0.55):
             safe.append(family)
     return safe
 

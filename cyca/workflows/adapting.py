@@ -1,6 +1,7 @@
 """`cyca adapt`: fit a model to unlabelled images, and never hand back a worse one."""
 
 import logging
+from operator import itemgetter
 from typing import Any, Unpack
 
 import torch
@@ -13,12 +14,15 @@ from cyca.files import as_path, digest_of_bytes, write_whole
 from cyca.methods.guard import judge
 from cyca.methods.head_fitting import refit_head
 from cyca.methods.recipes import ADAPT_RECIPES, MODEL_RECIPES
+from cyca.nets.models import TaskModel
 from cyca.reports import page
 from cyca.reports.adaptation import adaptation_sections
 from cyca.settings import PathLike
+from cyca.training.feeds import Feed
 from cyca.training.loop import Budget, seed_of
 from cyca.training.method import snapshot
 from cyca.workflows.plans import TrainingOptions, make_plan
+from cyca.workflows.runs import Run
 from cyca.workflows.workbench import Sources, Workbench
 
 log = logging.getLogger(__name__)
@@ -58,30 +62,30 @@ def adapt(src: Sources, tgt: PathLike, out: PathLike, **options: Unpack[Training
             stage = run.stage("adapt", general.seed, general.mixed_precision, after=source_budget)
             steps += bench.fit(recipe, settings, stage, source, target)
 
-        def finish() -> dict[str, Any]:
-            torch.manual_seed(seed_of(general.seed, "guard"))
-            if fitted:
-                refit_head(bench.model, source, target)
-            verdict, classes = judge(before, bench.model, source, target), bench.checkpoint.card.classes
-            keeps_source = general.guard and not verdict.improved
-            reason = verdict.reason + (" The source model is kept." if keeps_source else " The adapted model is kept.")
-            (log.info if verdict.improved else log.warning)("%s", reason)
-            if keeps_source:
-                bench.model.load_state_dict(before.state_dict())
-            summary = bench.describe() | {"target_images": len(targets), "steps": steps, "augmentations": families}
-            summary |= {"chosen": "source" if keeps_source else "adapted", "reason": reason, **verdict.figures}
-            report = page.render(
-                plan.out.name,
-                reason,
-                summary,
-                [*adaptation_sections(verdict, target, classes, keeps_source), page.curves(run.history())],
-            )
-            shares = {
-                f"shares_{when}": dict(zip(classes, side.shares, strict=True)) for when, side in verdict.sides.items()
-            }
-            return run.finish(bench.saved(steps=steps, chosen=summary["chosen"]), report, summary | shares)
+        facts = {"target_images": len(targets), "steps": steps, "augmentations": families}
+        return run.on_leader_alone(lambda: _conclude(bench, run, before, source, target, fitted, facts))
 
-        return run.on_leader_alone(finish)
+
+def _conclude(
+    bench: Workbench, run: Run, before: TaskModel, source: Feed, target: Feed, fitted: bool, facts: dict[str, Any]
+) -> dict[str, Any]:
+    """Choose between the two models, and write the chosen one and the report."""
+    torch.manual_seed(seed_of(bench.general.seed, "guard"))
+    if fitted:
+        refit_head(bench.model, source, target)
+    verdict, classes = judge(before, bench.model, source, target), bench.checkpoint.card.classes
+    keeps_source = bench.general.guard and not verdict.improved
+    if keeps_source:
+        bench.model.load_state_dict(before.state_dict())
+    chosen = "source" if keeps_source else "adapted"
+    reason = f"{verdict.reason} The {chosen} model is kept."
+    log.log(logging.INFO if verdict.improved else logging.WARNING, "%s", reason)
+    summary = bench.describe() | facts | {"chosen": chosen, "reason": reason} | verdict.figures
+    sections = [*adaptation_sections(verdict, target, classes, keeps_source), page.curves(run.history())]
+    report = page.render(run.out.name, reason, summary, sections)
+    for when, side in verdict.sides.items():
+        summary[f"shares_{when}"] = dict(zip(classes, side.shares, strict=True))
+    return run.finish(bench.saved(steps=facts["steps"], chosen=chosen), report, summary)
 
 
 def _target_images(tgt: PathLike, options: TrainingOptions) -> tuple[list[Item], str]:
@@ -90,9 +94,8 @@ def _target_images(tgt: PathLike, options: TrainingOptions) -> tuple[list[Item],
     refuse(layout.unreadable)
     if len(layout.items) < 2:
         raise CycaError(f"--tgt: {tgt} has one image. Adapting needs more, and best some hundreds.")
-    ordered = sorted(
-        zip(digests_of([item.path for item in layout.items]), layout.items, strict=True), key=lambda pair: pair[0]
-    )
-    return [Item(item.path, item.relative) for _, item in ordered], digest_of_bytes(
-        "".join(digest for digest, _ in ordered).encode()
-    )
+    digests = digests_of([item.path for item in layout.items])
+    ordered = [
+        Item(item.path, item.relative) for _, item in sorted(zip(digests, layout.items, strict=True), key=itemgetter(0))
+    ]
+    return ordered, digest_of_bytes("".join(sorted(digests)).encode())

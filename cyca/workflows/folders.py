@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -95,17 +96,7 @@ def write_folder(
     with contextlib.ExitStack() as stack:
         write = stack.enter_context(outputs.writing()) if pending or copies else None
 
-        def publish(job: Job, digest: str, content: bytes | Path) -> None:
-            assert write is not None
-            try:
-                write(job.target, Origin(job.settings, job.stamp, digest), content)
-            except OSError as error:
-                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):  # no later file would fare better
-                    raise OSError(
-                        error.errno, f"{error.strerror}. Make room and run the command again", outputs.path(job.target)
-                    ) from None
-                raise CycaError(f"cannot write {outputs.path(job.target)}: {error.strerror}.") from None
-
+        publish = functools.partial(_publish, write, outputs)
         for job in copies:
             try:
                 publish(job, digest_of_file(job.item.path), contents.get(job.item, Path(job.item.path)))
@@ -132,6 +123,19 @@ def write_folder(
             advance(finished)
     summary.seconds = time.monotonic() - start
     return summary
+
+
+def _publish(
+    write: Callable[..., None] | None, outputs: OutputFolder, job: Job, digest: str, content: bytes | Path
+) -> None:
+    assert write is not None
+    try:
+        write(job.target, Origin(job.settings, job.stamp, digest), content)
+    except OSError as error:
+        path = outputs.path(job.target)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):  # no later file would fare better
+            raise OSError(error.errno, f"{error.strerror}. Make room and run the command again.", path) from None
+        raise CycaError(f"cannot write {path}: {error.strerror}.") from None
 
 
 def _refuse_clashes(jobs: list[Job]) -> None:

@@ -100,45 +100,27 @@ def translate(
     if precision != "auto":
         float_type(precision, chosen_device)
     source = None if src is None else as_path(src)
-    one_image = src == STANDARD_STREAM or (
-        source is not None and source.is_file() and source.suffix.lower() not in TABLE_SUFFIXES
-    )
-    target = _default_out(source, one_image, kind) if out is None else as_path(out)
-    piped = str(target) == STANDARD_STREAM
-    to_file = one_image and not target.is_dir() and target.suffix.lower() in FORMAT_OF_SUFFIX
-    if to_file and out is not None:
-        if kind not in (None, FORMAT_OF_SUFFIX[target.suffix.lower()]):
-            raise UsageError(f"--format {format} does not go with --out {target}. Drop one of them.")
-        kind = FORMAT_OF_SUFFIX[target.suffix.lower()]
-    if (piped and not one_image) or (src == STANDARD_STREAM and not (piped or to_file)):
-        raise UsageError("A pipe carries one image. Use --src - or an image file, with --out - or a name like out.png.")
-    if not piped and not to_file:
-        check_output_folder(target, source)
+    target, to_folder, kind = _destination(source, out, kind)
     checkpoint = load_generator(ckpt, key, batch_norm, range)
-    if (
-        checkpoint.card.architecture.norm == "batch"
-        and batch_norm is None
-        and checkpoint.card.recipe.get("name") == "imported"
-    ):
-        log.info(
-            "Using stored batch-norm statistics. To match pix2pix's test script without --eval, add --batch-norm image."
-        )
+    card = checkpoint.card
+    if card.architecture.norm == "batch" and batch_norm is None and card.recipe.get("name") == "imported":
+        log.info("Using stored batch-norm statistics. For pix2pix's test.py results, add --batch-norm image.")
 
     def translator(sample: Callable[[], np.ndarray | None], publish: Publish) -> _Translator:
         restyler = Restyler(checkpoint.network, chosen_device, precision, tile, sample)
         return _Translator(restyler, checkpoint, kind, publish)
 
-    if piped or src == STANDARD_STREAM:
+    if STANDARD_STREAM in (str(source), str(target)):
         assert source is not None
         return _through_pipe(source, target, translator, overwrite, on_record)
 
-    layout = select(source, files_from, include, exclude, without=None if to_file else target)
-    settings = [digest_of_file(ckpt), checkpoint.card.model_dump(mode="json"), key, kind, precision, tile]
+    layout = select(source, files_from, include, exclude, without=target if to_folder else None)
+    settings = [digest_of_file(ckpt), card.model_dump(mode="json"), key, kind, precision, tile]
     fingerprint = digest_of_bytes(json.dumps(settings).encode())
-    jobs = [Job(item, target.name if to_file else _renamed(item.relative, kind), fingerprint) for item in layout.items]
-    jobs = list({job.item.path: job for job in jobs}.values())
+    items = {item.path: item for item in layout.items}.values()  # a list may name an image twice
+    jobs = [Job(item, _renamed(item.relative, kind) if to_folder else target.name, fingerprint) for item in items]
     inputs = [str(ckpt), str(source), *(item.path for item in (*layout.items, *layout.companions))]
-    outputs = OutputFolder(target.parent, inputs, run_folder(target)) if to_file else OutputFolder(target, inputs)
+    outputs = OutputFolder(target, inputs) if to_folder else OutputFolder(target.parent, inputs, run_folder(target))
     _announce_companions(layout, jobs)
     summary = write_folder(
         layout,
@@ -216,6 +198,24 @@ def _through_pipe(
     return summary
 
 
+def _destination(source: Path | None, out: PathLike | None, kind: str | None) -> tuple[Path, bool, str | None]:
+    """Where to write, whether that is a folder, and in which format."""
+    from_pipe = str(source) == STANDARD_STREAM
+    one_image = from_pipe or (source is not None and source.is_file() and source.suffix.lower() not in TABLE_SUFFIXES)
+    target = _default_out(source, one_image, kind) if out is None else as_path(out)
+    named = None if target.is_dir() else FORMAT_OF_SUFFIX.get(target.suffix.lower())
+    if one_image and (out is None or str(target) == STANDARD_STREAM):
+        return target, False, kind
+    if one_image and named:
+        if kind not in (None, named):
+            raise UsageError(f"--format {kind} does not go with --out {target}. Drop one of them.")
+        return target, False, named
+    if from_pipe or str(target) == STANDARD_STREAM:
+        raise UsageError("A pipe carries one image. Use --src - or an image file, with --out - or a name like out.png.")
+    check_output_folder(target, source)
+    return target, True, kind
+
+
 def _default_out(source: Path | None, one_image: bool, kind: str | None) -> Path:
     if source is None:
         raise UsageError("Name the images with --src, or use --files-from with --out.")
@@ -233,13 +233,19 @@ def _renamed(relative: str, kind: str | None) -> str:
 
 
 def _as_sample(picture: Picture) -> np.ndarray | None:
-    return picture.pixels if picture.pixels.dtype == np.uint8 else None
+    """A blank frame says nothing about precision."""
+    return (
+        picture.pixels
+        if picture.pixels.dtype == np.uint8 and (picture.pixels[::4, ::4] != picture.pixels[0, 0]).any()
+        else None
+    )
 
 
 def _first_readable(items: list[Item]) -> np.ndarray | None:
-    for item in items[:8]:
+    for item in items[:4]:
         with contextlib.suppress(CycaError):
-            return _as_sample(read_picture(item.path))
+            if (sample := _as_sample(read_picture(item.path))) is not None:
+                return sample
     return None
 
 
