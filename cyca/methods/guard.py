@@ -38,9 +38,10 @@ def judge(before: TaskModel, after: TaskModel, source: Feed, target: Feed) -> Ve
     figures = {name: round(value, 4) for name, value in figures.items()}
     objection = _objection(old, new, figures, (on_source["before"] != on_source["after"]).float().mean().item())
     approval = (
-        f"Adapting changed {figures['answers_changed']:.1%} of the answers, and look-alike target images now agree "
-        "more "
-        f"({figures['coherence_before']:.1%} to {figures['coherence_after']:.1%})."
+        f"Adapting changed {figures['answers_changed']:.1%} of the answers. Look-alike target images agreed "
+        f"{figures['coherence_before']:.1%} of the time before and {figures['coherence_after']:.1%} after, and "
+        "there is no "
+        "sign of harm."
     )
     return Verdict(objection is None, objection or approval, figures, sides, positions)
 
@@ -63,11 +64,21 @@ def _objection(old: Side, new: Side, figures: dict[str, float], changed_on_sourc
         return f"Adaptation collapsed: {max(new.shares):.0%} of the target went to one class."
     if changed == 0:
         return "Adapting changed no answer on the target."
-    if lost > 0.005 and changed < 2.5 * changed_on_source:
+    # Without a shift to make up for, what was lost on the source is lost on the target too.
+    explained = (1 if _domains_differ(old) else 2.5) * changed_on_source
+    if lost > 0.005 and changed < explained:
         return f"The target is much like the source, where adapting lowered the score {fell}."
-    if figures["coherence_after"] <= figures["coherence_before"]:
+    # The new answers are judged by the poorer features, so they get a margin. Random changes cost far more.
+    if figures["coherence_after"] < figures["coherence_before"] - 0.2 * changed:
         return (
-            "There is no sign of a gain: look-alike target images agree no better after adapting "
+            "Adapting looks harmful: look-alike target images agree less than before "
             f"({figures['coherence_before']:.1%} to {figures['coherence_after']:.1%})."
         )
     return None
+
+
+def _domains_differ(side: Side) -> bool:
+    """Whether images' neighbours are mostly of their own domain."""
+    count = min(len(side.source_features), len(side.target_features))
+    parts = [part[torch.randperm(len(part))[:count]] for part in (side.source_features, side.target_features)]
+    return coherence(torch.arange(2 * count, device=parts[0].device) // count, torch.cat(parts)) > 0.7

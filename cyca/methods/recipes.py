@@ -24,7 +24,7 @@ class Recipe:
         return self.large if large else self.small
 
 
-_FINE_TUNING = {"batch_size": 32, "learning_rate": 2e-3, "encoder_share": 0.02, "average_decay": 0.95}
+_FINE_TUNING = {"batch_size": 32, "learning_rate": 5e-4, "encoder_share": 0.08, "average_decay": 0.95}
 _SMALL_SOURCE = {"steps": 3000, "batch_size": 128, "learning_rate": 4e-3}
 
 MODEL_RECIPES = {
