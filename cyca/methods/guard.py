@@ -4,6 +4,7 @@ Confidence is no guide, because training raises it whether or not the answers ar
 classes, which a skewed target does not have. So each model's answers are judged by the other model's features.
 """
 
+import torch
 from torch import Tensor
 
 from cyca.methods.neighbours import mutual_neighbours
