@@ -110,3 +110,9 @@ def test_help_and_translate_import_little(network):
         ).stderr
         imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
         assert "click" in imported and not imported & set(heavy)
+
+
+def test_translate_keeps_the_users_thread_count(network):
+    save("src/a.png")
+    script = "import cyca, torch; cyca.translate('src', 'g.pth'); print(torch.get_num_threads())"
+    assert subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"OMP_NUM_THREADS": "1"}) == b"1\n"

@@ -122,7 +122,10 @@ def _array(x: Tensor) -> np.ndarray:
 
 
 def _use_torch_threads() -> None:
-    numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+    threads = torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+    if torch.get_num_threads() != threads:  # starting Numba's pool sets OpenMP to every core
+        torch.set_num_threads(threads)
 
 
 def row_moments(x: Tensor) -> Tensor:
