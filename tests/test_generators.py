@@ -59,6 +59,13 @@ def test_family_matches_the_network_that_wrote_it(family, monkeypatch):
     assert distance(restyle(pixels, ckpt="g.safetensors"), expected) <= 1
 
 
+def test_tiny_images_skip_the_coarse_precisions(network):
+    assert (
+        distance(restyle(photo(32, 32), "--device", "cpu", precision="auto"), restyle(photo(32, 32), "--device", "cpu"))
+        == 0
+    )
+
+
 def test_batch_norm_on_each_images_statistics():
     network = foreign.unet(7)
     torch.save(network.state_dict(), "g.pth")

@@ -58,10 +58,12 @@ def thumbnail(pixels: np.ndarray) -> Tensor:
     return torch.from_numpy(pixels[None, ::step, ::step].copy())
 
 
-def suits_int8(pixels: np.ndarray) -> bool:
-    """Not tiny images, nor drawings, scans and noiseless gradients: their rounding errors do not average out."""
-    if pixels.shape[0] * pixels.shape[1] < 128 * 128:
+def suits(precision: str, pixels: np.ndarray) -> bool:
+    """Rounding errors do not average out in tiny images, nor in drawings, scans and noiseless gradients."""
+    if pixels.shape[0] * pixels.shape[1] < {"int8": 128, "bfloat16": 64}.get(precision, 0) ** 2:
         return False
+    if precision != "int8":
+        return True
     step = max(min(pixels.shape[:2]) // 32, 1)
     sample = pixels[:-1:step, :-1:step]
     neighbours = pixels[1::step, :-1:step], pixels[:-1:step, 1::step]

@@ -12,7 +12,7 @@ from torch import Tensor
 from cyca.devices import is_out_of_memory, keep_freed_memory
 from cyca.errors import CycaError
 from cyca.inference.fused import Features, FusedOps
-from cyca.inference.precision import REQUIRED_PSNR, float_type, precisions, probe_image, psnr, suits_int8, thumbnail
+from cyca.inference.precision import REQUIRED_PSNR, float_type, precisions, probe_image, psnr, suits, thumbnail
 from cyca.inference.tiled import TiledOps, bands
 from cyca.nets.generators import Generator
 from cyca.nets.pixels import FULL_RANGE, Range, from_signed, mirror_indices, pad_for, to_signed, with_channels
@@ -51,7 +51,7 @@ class Restyler:
             return ("float32",)
         if self.precision != "auto":
             return (self.precision,)
-        return tuple(name for name in precisions(self.device) if name != "int8" or suits_int8(pixels))
+        return tuple(name for name in precisions(self.device) if suits(name, pixels))
 
     def choose(self, allowed: tuple[str, ...]) -> str:
         """The first that this generator can afford."""
