@@ -8,17 +8,15 @@ import argparse
 import functools
 import json
 import statistics
-import subprocess
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from common import CYCA, header, row
+from common import header, row, summary_of
 from PIL import Image
 
-import cyca as api
+import cyca
 
 DIGITS = ["mnist:usps", "usps:mnist", "svhn:mnist", "mnist:mnist_m"]
 OFFICE = [f"{a}:{b}" for a in ("amazon", "dslr", "webcam") for b in ("amazon", "dslr", "webcam") if a != b]
@@ -80,10 +78,6 @@ def target_lists(name: str, shape: str, seed: int) -> tuple[Path, Path]:
     return lists[0], lists[1]
 
 
-def cyca(*arguments: object) -> dict:
-    return json.loads(subprocess.check_output([*CYCA, *map(str, arguments), "--json", "--quiet"]))
-
-
 def prepare(case: str, seed: int) -> tuple[list[object], Path, Path]:
     source, target, shape, recipe, arch = [*case.split(":"), *["even", "default", ""][case.count(":") - 1 :]]
     unlabelled, test = target_lists(target, shape, seed)
@@ -105,10 +99,9 @@ def prepare(case: str, seed: int) -> tuple[list[object], Path, Path]:
 def run(command: list[object], out: Path, test: Path) -> dict:
     result = out.with_suffix(".json")
     if not result.exists():
-        start = time.perf_counter()
-        summary = cyca(*command) | {"seconds": time.perf_counter() - start}
+        summary = summary_of(*command)
         for name, ckpt in ("before", f"{out}.run/source.safetensors"), ("after", out):
-            summary[name] = 100 * api.evaluate(ckpt, test)["accuracy"]
+            summary[name] = 100 * cyca.evaluate(ckpt, test)["accuracy"]
         result.write_text(json.dumps(summary))
     return json.loads(result.read_text())
 

@@ -1,5 +1,6 @@
 """Timing and tables for the benchmarks."""
 
+import json
 import os
 import statistics
 import subprocess
@@ -20,6 +21,13 @@ def run_timed(command: Sequence[object]) -> tuple[float, float]:
     if status:
         raise SystemExit(f"failed: {command}")
     return time.perf_counter() - start, usage.ru_maxrss / 2**20
+
+
+def summary_of(*arguments: object) -> dict:
+    """What a command prints with --json, and the seconds that its whole process took."""
+    start = time.perf_counter()
+    summary = json.loads(subprocess.check_output([*CYCA, *map(str, arguments), "--json", "--quiet"]))
+    return summary | {"seconds": time.perf_counter() - start}
 
 
 def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:

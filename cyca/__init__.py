@@ -11,9 +11,10 @@ from cyca.errors import CycaError, UsageError
 if TYPE_CHECKING:
     from cyca.workflows.adapting import adapt
     from cyca.workflows.demo import demo
+    from cyca.workflows.evaluating import evaluate
     from cyca.workflows.exporting import export
     from cyca.workflows.inspecting import info
-    from cyca.workflows.predicting import evaluate, predict
+    from cyca.workflows.predicting import predict
     from cyca.workflows.training import train_model
     from cyca.workflows.translating import translate
 
@@ -34,7 +35,7 @@ __all__ = [
 _WORKFLOWS = {
     "adapt": "adapting",
     "demo": "demo",
-    "evaluate": "predicting",
+    "evaluate": "evaluating",
     "predict": "predicting",
     "train_model": "training",
     "export": "exporting",

@@ -9,6 +9,7 @@ from cyca.errors import UsageError
 PathLike = str | os.PathLike[str]
 Precision = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 BatchNormStatistics = Literal["stored", "image"]
+Windows = Literal["auto", "always", "never"]
 ModelRecipe = Literal["default", "plain"]
 AdaptRecipe = Literal["default", "adda", "dann", "confusion"]
 

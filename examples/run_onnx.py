@@ -1,6 +1,7 @@
 """Use an exported file with onnxruntime and Pillow alone.
 
 python run_onnx.py generator.onnx in.png out.png
+python run_onnx.py segmenter.onnx in.png mask.png
 python run_onnx.py classifier.onnx in.png
 """
 

@@ -104,3 +104,19 @@ def weights(path):
 def same_weights(one, other):
     one, other = weights(one), weights(other)
     return one.keys() == other.keys() and all(one[name].equal(other[name]) for name in one)
+
+
+def scenes(folder, count=16, size=(32, 48), shifted=False, seed=0, prefix=""):
+    """Images and masks of a box and a smaller disc on grainy ground. The shifted domain is hazy and tinted."""
+    random, (y, x) = np.random.default_rng(seed), np.mgrid[: size[0], : size[1]] * 32 / size[0]
+    for index in range(count):
+        (top, left), (row, column) = random.uniform((2, 2), (18, 30)), random.uniform((5, 5), (27, 43))
+        mask = ((y - top) // 12 == 0) & ((x - left) // 14 == 0)
+        mask = np.where(np.hypot(y - row, x - column) < 5, 2, mask).astype(np.uint8)
+        pixels = np.array([(50, 60, 50), (200, 90, 60), (90, 140, 220)])[mask] + random.normal(0, 10, (*size, 3))
+        pixels = pixels * [0.35, 0.6, 0.4] + [125, 70, 70] if shifted else pixels
+        mask[:2, :2] = 255
+        save(f"{folder}/images/{prefix}{index}.png", pixels.clip(0, 255).astype(np.uint8))
+        save(f"{folder}/masks/{prefix}{index}.png", mask)
+    write(f"{folder}/classes.txt", "ground\nbox\ndisc\n")
+    return folder

@@ -1,27 +1,30 @@
 """cyca's checkpoint: one safetensors file whose metadata says how to rebuild and feed its network."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-import safetensors.torch
 import torch
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, PositiveInt, ValidationError, model_validator
 
 from cyca.checkpoints.foreign_generators import generator_prefixes, import_generator
-from cyca.checkpoints.tensors import Tensors, fill, read_tensors
+from cyca.checkpoints.foreign_segmenters import segmenter_prefixes
+from cyca.checkpoints.tensors import Tensors, fill, read_tensors, to_safetensors
 from cyca.errors import CycaError, UsageError, explain
 from cyca.nets.backbones import Architecture, build_network, is_known
 from cyca.nets.classifier import Classifier
 from cyca.nets.generators import Generator, GeneratorShape, build_generator
 from cyca.nets.models import Preprocessing, TaskModel
 from cyca.nets.pixels import Levels
+from cyca.nets.segmenter import build_segmenter
 from cyca.settings import BatchNormStatistics, parse_range
 
 FORMAT_VERSION = 1
 MAX_CLASSES = 100_000
 METADATA_KEY = "cyca"
+AUXILIARY = "aux_classifier."  # torchvision's second head, which only its training loss reads
+Byte = Annotated[int, Field(ge=0, le=255)]
 
 
 class Intensities(BaseModel, frozen=True, extra="forbid"):
@@ -50,7 +53,7 @@ class GeneratorCheckpoint:
 
 class ModelCard(BaseModel, frozen=True, extra="forbid"):
     format_version: int = FORMAT_VERSION
-    kind: Literal["classifier"] = "classifier"
+    kind: Literal["classifier", "segmenter"] = "classifier"
     architecture: Architecture
     preprocessing: Preprocessing
     classes: list[str] = Field(min_length=2, max_length=MAX_CLASSES)
@@ -59,30 +62,42 @@ class ModelCard(BaseModel, frozen=True, extra="forbid"):
     recipe: dict[str, Any] = Field(default_factory=dict)
 
 
+class SegmenterCard(ModelCard, frozen=True):
+    kind: Literal["segmenter"] = "segmenter"
+    classes: list[str] = Field(min_length=2, max_length=255)
+    colours: list[tuple[Byte, Byte, Byte]]
+    frame: tuple[PositiveInt, PositiveInt]  # the usual height and width of the files that it was made for
+    ignore: list[str] = Field(default_factory=list)  # mask values or classes, besides 255
+
+    @model_validator(mode="after")
+    def _check_colours(self) -> "SegmenterCard":
+        if len(self.colours) != len(self.classes):
+            raise ValueError("each class needs one colour")
+        return self
+
+
 @dataclass(frozen=True)
 class ModelCheckpoint:
     network: TaskModel
     card: ModelCard
+    unused: Tensors = field(default_factory=dict)  # kept so that the file still loads in its owner's code
 
     def to_bytes(self) -> bytes:
         names, tensors = self.card.original_names, self.network.network.state_dict()
-        return pack({names.get(name, name): tensor for name, tensor in tensors.items()}, self.card)
+        return pack({names.get(name, name): tensor for name, tensor in tensors.items()} | self.unused, self.card)
 
     def with_card(self, **changes: Any) -> "ModelCheckpoint":
         card = self.card.model_copy(update=changes)
         self.network.preprocess_as(card.preprocessing)
-        return ModelCheckpoint(self.network, card)
+        return ModelCheckpoint(self.network, card, self.unused)
 
 
 Card = GeneratorCard | ModelCard
+_CARDS: dict[str, type[Card]] = {"generator": GeneratorCard, "segmenter": SegmenterCard}
 
 
 def pack(tensors: Tensors, card: BaseModel) -> bytes:
-    plain = {
-        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in tensors.items()
-    }
-    return safetensors.torch.save(plain, {METADATA_KEY: card.model_dump_json()})
+    return to_safetensors(tensors, {METADATA_KEY: card.model_dump_json()})
 
 
 def read_card(metadata: dict[str, str], path: Path) -> Card:
@@ -91,7 +106,7 @@ def read_card(metadata: dict[str, str], path: Path) -> Card:
         version = stated["format_version"]
         if version > FORMAT_VERSION:
             raise CycaError(f"{path} has format version {version}, which is newer than this cyca. Upgrade cyca.")
-        return (GeneratorCard if stated.get("kind") == "generator" else ModelCard).model_validate(stated)
+        return _CARDS.get(stated.get("kind"), ModelCard).model_validate(stated)
     except ValidationError as error:
         first = error.errors()[0]
         reason = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
@@ -101,17 +116,13 @@ def read_card(metadata: dict[str, str], path: Path) -> Card:
 
 
 def kind_of(path: Path) -> str:
-    """Which of the loaders a checkpoint or an exported file is for."""
+    """generator, classifier or segmenter: what a file says that it is, or else what it looks like."""
     if path.suffix.lower() == ".onnx":
         return read_card(read_onnx_metadata(path), path).kind
     tensors, metadata, _ = read_tensors(path)
-    return (
-        read_card(metadata, path).kind
-        if METADATA_KEY in metadata
-        else "generator"
-        if generator_prefixes(tensors)
-        else "foreign"
-    )
+    if METADATA_KEY in metadata:
+        return read_card(metadata, path).kind
+    return "generator" if generator_prefixes(tensors) else "segmenter" if segmenter_prefixes(tensors) else "classifier"
 
 
 def read_onnx_metadata(path: Path) -> dict[str, str]:
@@ -159,6 +170,8 @@ def load_generator(
 
 def build_model(card: ModelCard, weights: bool | Path = False) -> TaskModel:
     preprocessing = card.preprocessing
+    if card.kind == "segmenter":
+        return build_segmenter(card.architecture, preprocessing, len(card.classes), weights)
     network = build_network(card.architecture, len(card.classes), preprocessing.channels, preprocessing.size, weights)
     return Classifier(network, preprocessing)
 
@@ -169,10 +182,11 @@ def restore_model(card: ModelCard, tensors: Tensors, path: Path) -> ModelCheckpo
         raise CycaError(f"{path} needs {card.architecture}, which is not installed. Upgrade cyca and that library.")
     with torch.device("meta"):
         outline = build_model(card).network
-    fill(outline, tensors, path)
+    unused = {name: tensor for name, tensor in tensors.items() if name.startswith(AUXILIARY)}
+    fill(outline, {name: tensor for name, tensor in tensors.items() if name not in unused}, path)
     model = build_model(card)  # again, because networks have buffers that no file holds
     model.network.load_state_dict(outline.state_dict())
-    return ModelCheckpoint(model.eval(), card)
+    return ModelCheckpoint(model.eval(), card, unused)
 
 
 def load_own_model(path: Path) -> ModelCheckpoint | None:
@@ -184,6 +198,8 @@ def load_own_model(path: Path) -> ModelCheckpoint | None:
         return None
     card = read_card(metadata, path)
     if not isinstance(card, ModelCard):
-        raise CycaError(f"{path} is a generator, and this needs a classifier. Generators are for `cyca translate`.")
+        raise CycaError(
+            f"{path} is a generator, and this needs a classifier or a segmenter. Generators are for `cyca translate`."
+        )
     own = {original: name for name, original in card.original_names.items()}
     return restore_model(card, {own.get(name, name): tensor for name, tensor in tensors.items()}, path)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import safetensors
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -48,6 +48,14 @@ def read_tensors(path: Path, unwrap: bool = True) -> Stored:
         raise CycaError(f"{path} is not a whole .safetensors or PyTorch weights file{reason}. Copy it again.") from None
     found = [(unwrapped(name) if unwrap else name, key, tensor) for name, key, tensor in _flatten(content)]
     return Stored({name: tensor for name, _, tensor in found}, metadata or {}, {name: key for name, key, _ in found})
+
+
+def to_safetensors(tensors: Tensors, metadata: dict[str, str]) -> bytes:
+    plain = {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+    return safetensors.torch.save(plain, metadata)
 
 
 def unwrapped(name: str) -> str:

@@ -9,6 +9,7 @@ from cyca.cli.shell import (
     common,
     generator_options,
     hint_options,
+    ignore_option,
     key_option,
     network_options,
     print_facts,
@@ -16,6 +17,7 @@ from cyca.cli.shell import (
     print_line,
     record_printer,
     selection_options,
+    windows_option,
 )
 from cyca.settings import SUFFIXES
 
@@ -51,9 +53,8 @@ def translate(as_json: bool, **arguments: Any) -> bool:
 @click.option("--ckpt", metavar="FILE", required=True, help="The network to export.")
 @click.option("--out", metavar="FILE", required=True, help="A name ending in .onnx or .safetensors.")
 @click.option("--bare", is_flag=True, help="The network alone: float NCHW, with no scaling or padding.")
-@click.option(
-    "--src", metavar="PATH", help="Labelled images that your own classifier knows, to find its preprocessing."
-)
+@click.option("--src", metavar="PATH", help="Labelled images that your own model knows, to find its preprocessing.")
+@windows_option
 @hint_options
 @generator_options
 @common
@@ -92,25 +93,32 @@ def info(path: str, key: str | None, as_json: bool, **unused: Any) -> bool:
 
 
 @click.command()
-@click.option("--ckpt", metavar="FILE", required=True, help="A classifier, or its exported .onnx file.")
+@click.option("--ckpt", metavar="FILE", required=True, help="A classifier or segmenter, or its exported .onnx file.")
 @click.option("--src", metavar="PATH|-", help="A folder, a list or CSV, one image, or - for standard input.")
+@click.option("--out", metavar="DIR", help="Where a segmenter's masks go.")
+@click.option("--overlay", is_flag=True, help="Also write each image under its mask's colours, in <out>/overlays/.")
+@windows_option
 @selection_options
 @hint_options
 @network_options
 @common
-def predict(as_json: bool, overwrite: bool, **arguments: Any) -> bool:
-    """Print each image's path, class and confidence, separated by tabs.
+def predict(as_json: bool, **arguments: Any) -> bool:
+    """Print each image's path, class and confidence, separated by tabs. Or write its mask, and print that path.
 
     \b
-    Example:
-      cyca predict --ckpt adapted.safetensors --src real/ > classes.tsv
+    Examples:
+      cyca predict --ckpt classifier.safetensors --src real/ > classes.tsv
+      cyca predict --ckpt segmenter.safetensors --src real/ --out masks/ --overlay
     """
-    return bool(cyca.predict(**arguments, on_record=record_printer(as_json, "src", "label", "confidence")).failed)
+    fields = ("out",) if arguments["out"] else ("src", "label", "confidence")
+    return bool(cyca.predict(**arguments, on_record=record_printer(as_json, *fields)).failed)
 
 
 @click.command("eval")
-@click.option("--ckpt", metavar="FILE", required=True, help="A classifier, or its exported .onnx file.")
-@click.option("--src", metavar="PATH", required=True, help="Class folders, or a list or CSV with labels.")
+@click.option("--ckpt", metavar="FILE", required=True, help="A classifier or segmenter, or its exported .onnx file.")
+@click.option("--src", metavar="PATH", required=True, help="Class folders, a list or CSV, or images/ beside masks/.")
+@ignore_option
+@windows_option
 @selection_options
 @hint_options
 @network_options

@@ -11,7 +11,7 @@ from typing import Any, get_args
 import click
 
 from cyca.errors import CycaError, UsageError, explain
-from cyca.settings import BatchNormStatistics, Precision
+from cyca.settings import BatchNormStatistics, Precision, Windows
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -70,12 +70,21 @@ selection_options = options(
         "--precision", type=choice(Precision), default="auto", help="auto takes the fastest that is accurate."
     ),
 )
+ignore_option = click.option(
+    "--ignore", metavar="ID|NAME", multiple=True, help="A mask value or class to ignore, besides 255. Repeatable."
+)
+windows_option = click.option(
+    "--windows",
+    type=choice(Windows),
+    default="auto",
+    help="Segment in sliding windows. auto does so for images much larger than the model's frames.",
+)
 key_option = click.option("--key", metavar="NAME", help="Which network to take from a file that holds several.")
 network_options = options(
     click.option("--range", metavar="LOW:HIGH", help="Black and white in 16-bit files, such as 0:4095 for 12 bits."),
     key_option,
 )
-# What someone else's classifier does not say of itself. With labelled images, cyca works these out.
+# What someone else's model does not say of itself. With labelled images, cyca works these out.
 hint_options = options(
     click.option("--arch", metavar="NAME", help="compact, lenet, dtn, convnet, a timm name, or torchvision:NAME."),
     click.option("--classes", metavar="A,B|FILE", help="Your own model's class names, in the order of its outputs."),
@@ -119,7 +128,7 @@ def print_facts(facts: dict[str, Any], as_json: bool) -> None:
         return
     for name, value in facts.items():
         if text := _brief(value):
-            print_line(f"{name.replace('_', ' ') + ':':19}{text}")
+            print_line(f"{name.replace('_', ' ') + ':':18} {text}")
 
 
 def _brief(value: Any, most: int = 12) -> str:

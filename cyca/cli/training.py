@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import cyca
-from cyca.cli.shell import choice, common, hint_options, network_options, options, print_facts
+from cyca.cli.shell import choice, common, hint_options, ignore_option, network_options, options, print_facts
 from cyca.settings import AdaptRecipe, ModelRecipe
 
 source_option = click.option(
@@ -13,7 +13,7 @@ source_option = click.option(
     metavar="PATH",
     required=True,
     multiple=True,
-    help="Class folders, a `path label` list, or a CSV. Repeatable.",
+    help="Class folders, a `path label` list, a CSV, or images/ beside masks/. Repeatable.",
 )
 training_options = options(
     click.option("--out", metavar="FILE", required=True, help="A name ending in .safetensors."),
@@ -23,6 +23,7 @@ training_options = options(
     click.option("--config", metavar="FILE.toml", help="Any other setting. --dry-run lists them."),
     click.option("--dry-run", is_flag=True, help="Check the inputs and print the settings, but do not train."),
     click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out the files that match. Repeatable."),
+    ignore_option,
     click.option("--weights", metavar="FILE", help="The backbone's pretrained weights, in place of a download."),
     click.option("--tensorboard", is_flag=True, help="Also log for TensorBoard, in <out>.run/."),
     hint_options,
@@ -53,7 +54,7 @@ def train() -> None:
 @training_options
 @common
 def model(as_json: bool, **arguments: Any) -> None:
-    """Train a classifier on labelled images.
+    """Train a classifier on labelled images, or a segmenter on images with masks.
 
     Without --arch, small images get a compact network and photos get a pretrained backbone. Run the same command
     again to continue after an interruption, or with more --steps to go on.

@@ -1,5 +1,6 @@
 """The one image reader and writer. Errors say what is wrong with a file; callers add its name."""
 
+import contextlib
 import io
 import logging
 import os
@@ -63,6 +64,7 @@ class Picture:
     alpha: np.ndarray | None = None  # [H, W, 1]
     lossless: bool = True
     tags: dict[str, Any] = field(default_factory=dict)  # resolution and colour profile, under Pillow's names
+    palette: np.ndarray | None = None  # [N, 3], where the pixels are its indices
 
 
 def suffix_of(name: str) -> str:
@@ -129,7 +131,21 @@ def decode(data: bytes, *, palette_indices: bool = False) -> Picture:
     has_alpha = planes.shape[2] in (2, 4)
     pixels = np.require(planes[..., :-1] if has_alpha else planes, requirements=["C", "W"])
     lossless = _webp_is_lossless(data) if kind == "webp" else kind != "jpeg"
-    return Picture(pixels, kind, planes[..., -1:].copy() if has_alpha else None, lossless, tags)
+    palette = tags.pop("palette", None)
+    return Picture(pixels, kind, planes[..., -1:].copy() if has_alpha else None, lossless, tags, palette)
+
+
+def checked_size(data: bytes) -> tuple[int, int]:
+    """The upright height and width of a whole file. A PNG's checksums vouch for it, in a tenth of the time."""
+    if _format_of(data) == "png" and b"eXIf" not in data[:4096] + data[-4096:]:
+        with contextlib.suppress(Exception):  # decoding says what is wrong
+            image = _READERS["png"](io.BytesIO(data))
+            if image.n_frames == 1 and "Raw profile type exif" not in image.info:
+                _check_size(*image.size)
+                image.verify()
+                return image.height, image.width
+    height, width, _ = decode(data).pixels.shape
+    return height, width
 
 
 def check_levels(pixels: np.ndarray, levels: tuple[int, int] | None) -> None:
@@ -170,7 +186,10 @@ def _decode_other(data: bytes, kind: str, palette_indices: bool) -> tuple[np.nda
         planes = _planes_of(image, palette_indices)
     # Asking a PNG for EXIF decodes it again, in case the chunk follows the pixels.
     tagged = kind != "png" or b"eXIf" in data or "Raw profile type exif" in image.info
-    return planes, image.getexif().get(ExifTags.Base.Orientation, 1) if tagged else 1, _tags_of(image)
+    tags = {name: image.info[name] for name in ("dpi", "icc_profile") if image.info.get(name)}
+    if image.mode == "P" and palette_indices:
+        tags["palette"] = np.array(image.getpalette(), np.uint8).reshape(-1, 3)
+    return planes, image.getexif().get(ExifTags.Base.Orientation, 1) if tagged else 1, tags
 
 
 def _planes_of(image: Image.Image, palette_indices: bool) -> np.ndarray:
@@ -178,10 +197,6 @@ def _planes_of(image: Image.Image, palette_indices: bool) -> np.ndarray:
         return np.asarray(image)
     mode = ("L" if image.mode in ("1", "L", "LA") else "RGB") + "A" * image.has_transparency_data
     return np.asarray(image if image.mode == mode else image.convert(mode))
-
-
-def _tags_of(image: Image.Image) -> dict[str, Any]:
-    return {name: image.info[name] for name in ("dpi", "icc_profile") if image.info.get(name)}
 
 
 def _decode_tiff(data: bytes, kind: str, palette_indices: bool) -> tuple[np.ndarray, int, dict[str, Any]]:
@@ -203,9 +218,12 @@ def _decode_tiff(data: bytes, kind: str, palette_indices: bool) -> tuple[np.ndar
         planes = page.asarray(maxworkers=1)
         planes = np.moveaxis(planes, 0, -1) if page.axes.startswith("S") else np.atleast_3d(planes)
         white = 255 if page.bitspersample <= 8 else 2**page.bitspersample - 1
+        tags: dict[str, Any] = {"icc_profile": page.iccprofile} if page.iccprofile else {}
         if page.photometric == colours.PALETTE and page.colormap is not None:
-            if not palette_indices:
-                palette = (page.colormap.T >> (8 if page.colormap.max() > 255 else 0)).astype(np.uint8)
+            palette = (page.colormap.T >> (8 if page.colormap.max() > 255 else 0)).astype(np.uint8)
+            if palette_indices:
+                tags["palette"] = palette
+            else:
                 planes = np.dstack([palette[planes[..., 0].astype(np.uint16)], planes[..., 1:].astype(np.uint8)])
         elif page.bitspersample < 8:
             planes = planes.astype(np.uint8) * (255 // (2**page.bitspersample - 1))
@@ -214,7 +232,6 @@ def _decode_tiff(data: bytes, kind: str, palette_indices: bool) -> tuple[np.ndar
         if page.photometric == colours.SEPARATED:
             light = (white - planes[..., :3]) * (1 - planes[..., 3:4] / np.float32(white))
             planes = np.dstack([light.round().astype(planes.dtype), planes[..., 4:]])
-        tags: dict[str, Any] = {"icc_profile": page.iccprofile} if page.iccprofile else {}
         if "XResolution" in page.tags and page.resolutionunit != tifffile.RESUNIT.NONE:
             tags["dpi"] = page.get_resolution(tifffile.RESUNIT.INCH)
         return planes, int(page.tags.valueof("Orientation", 1)), tags

@@ -36,7 +36,7 @@ def labelled_items(layout: Layout, src: Path) -> list[Item]:
             f"{src} has no label for {unlabelled[0].relative}. Give each row one; in a CSV, head its column 'label'."
         )
     if unlabelled:
-        raise CycaError(f"--src: {src} has no labels. Use one folder for each class, a `path label` list, or a CSV.")
+        raise CycaError(f"--src: {src} has no labels. Use class folders, images/ beside masks/, a list or a CSV.")
     names = {str(item.label).lower() for item in items}
     if layout.kind != "table" and names <= _SPLITS and all(item.relative.count("/") > 1 for item in items):
         raise CycaError(
@@ -53,7 +53,7 @@ def natural_order(names: Iterable[str]) -> list[str]:
     )
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     """Also evens out how accents are stored, which differs between macOS and the rest."""
     return unicodedata.normalize("NFKC", name).strip().casefold()
 
@@ -63,22 +63,25 @@ def class_names(items: Iterable[Item]) -> list[str]:
     names: dict[str, str] = {}
     for item in items:
         name = str(item.label)
-        names.setdefault(name if item.row is None or len(name) == 1 else _folded(name), name)
+        names.setdefault(name if item.row is None or len(name) == 1 else folded(name), name)
     return natural_order(set(names.values()))
 
 
+def class_positions(names: Iterable[str], classes: Sequence[str]) -> dict[str, int]:
+    """Where each name that is among a model's classes stands."""
+    # Letter case only counts where it tells classes apart, as with the letters A and a.
+    spelling = folded if len(set(map(folded, classes))) == len(classes) else str
+    known = {spelling(name): index for index, name in enumerate(classes)}
+    return {name: known[spelling(name)] for name in names if spelling(name) in known}
+
+
 def class_indices(items: Sequence[Item], classes: Sequence[str]) -> list[int]:
-    known = {name: index for index, name in enumerate(classes)}
-    folded = {_folded(name): index for name, index in known.items()}
-    if len(folded) == len(known):  # otherwise case tells classes apart, as with the letters A and a
-        names = {str(item.label) for item in items}
-        known = {name: folded[_folded(name)] for name in names if _folded(name) in folded}
+    known = class_positions({str(item.label) for item in items}, classes)
     for item in items:
         if item.label not in known:
             raise CycaError(
                 f"{item.path} is of class {item.label!r}, which the model does not know. Rename the class, or leave "
-                "it out "
-                f"with --exclude. The model's classes are {listed(classes)}."
+                f"it out with --exclude. The model's classes are {listed(classes)}."
             )
     return [known[str(item.label)] for item in items]
 

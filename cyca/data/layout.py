@@ -45,7 +45,7 @@ class Layout:
 def recognise(src: Path, option: str = "--src", without: Path | None = None) -> Layout:
     """Recognise an image, a list, a CSV or a folder. The folder `without` is not entered."""
     if src.is_dir():
-        layout = _Scan(src, without).layout()
+        layout = _with_cityscapes_masks(_Scan(src, without).layout())
     elif not src.exists():
         raise UsageError(f"{option}: {src} does not exist. Name a folder of images.")
     elif src.suffix.lower() in TABLE_SUFFIXES:
@@ -73,6 +73,16 @@ def from_paths(paths: list[str], root: Path) -> Layout:
 def pairing_key(relative: str) -> str:
     """What an image and its annotations have in common: the file's stem, less a tag such as `_mask`."""
     return _ROLE.sub("", os.path.splitext(relative)[0].lower())
+
+
+def _with_cityscapes_masks(layout: Layout) -> Layout:
+    """A folder inside leftImg8bit/, such as one split, has its masks in the tree beside that."""
+    if layout.items and not layout.companions and "leftImg8bit" in layout.root.absolute().parts:
+        for index, item in enumerate(layout.items):
+            path = os.path.abspath(item.path).replace("_leftImg8bit.", "_gtFine_labelIds.")
+            mask = "gtFine".join(path.rsplit("leftImg8bit", 1))
+            layout.items[index] = replace(item, mask=mask) if os.path.isfile(mask) else item
+    return layout
 
 
 def _from_table(table: Table) -> Layout:

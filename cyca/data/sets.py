@@ -73,6 +73,18 @@ class ImageSet:
         self.labels = torch.full([len(items)], -1) if labels is None else labels
         self._rows = torch.arange(len(items))
         self._kept: list[Tensor] | None = None
+        self._load()
+
+    @staticmethod
+    def holding(images: Tensor, labels: Tensor) -> "ImageSet":
+        """A set of images that were made, and are in no file."""
+        made = ImageSet([], labels, as_unit, None)
+        made._rows, made._kept = torch.arange(len(images)), [images, labels]
+        return made
+
+    def _load(self, checked: bool = False) -> None:
+        """If the files are `checked` already, reading stops once it is clear that they cannot be kept."""
+        items = self.items
         problems: list[tuple[str, object]] = []
         # Tiny files go by the dozen, since handing one to a thread costs more than decoding it.
         step = 64 if max(survey(items)[0]) <= 128 else 1
@@ -82,6 +94,8 @@ class ImageSet:
                 problems += bad
                 if not problems:
                     self._keep(rows.start, parts)
+                if checked and self._kept is None:
+                    break
                 advance(rows.stop)
         refuse(problems)
 
@@ -113,7 +127,14 @@ class ImageSet:
             [self.to_unit(torch.from_numpy(np.stack([pixels for _, pixels in group]))) for group in groups.values()]
         )
         x = (x * 255).round_().byte() if self.levels is None else x.half()
-        return [x[positions.argsort()], self.labels[list(rows)]], []
+        return [x[positions.argsort()], self._labels_at(rows, x)], []
+
+    def _labels_at(self, rows: Sequence[int], x: Tensor) -> Tensor:
+        return self.labels[list(rows)]
+
+    def shares_of(self, indices: Tensor) -> Tensor | None:
+        """Where images have masks, how much of each image each class covers."""
+        return None
 
     def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         rows = self._rows[indices]

@@ -58,7 +58,10 @@ def open_session(model: bytes | Path, threads: int = 0) -> Any:
 
 
 def largest_difference(model: bytes, graph: nn.Module, examples: Sequence[Tensor]) -> float:
-    """Run the file and the module, and refuse a file that is more than a level, or 1e-3 in floats, away."""
+    """Run the file and the module, and refuse a file that is more than a level, or 1e-3 in floats, away.
+
+    Masks can differ where two classes tie, so their difference is the share of such pixels.
+    """
     largest = 0.0
     session = open_session(model)
     for example in examples:
@@ -74,6 +77,8 @@ def largest_difference(model: bytes, graph: nn.Module, examples: Sequence[Tensor
         # A level is a 255th of the range, whatever the depth.
         limit = FLOAT_TOLERANCE if expected.dtype.kind == "f" else np.iinfo(expected.dtype).max / 255
         difference = float(np.abs(found.astype(float) - expected).max()) if found.shape == expected.shape else np.inf
+        if expected.ndim == 3 and found.shape == expected.shape:
+            difference, limit = float(np.mean(found != expected)), FLOAT_TOLERANCE
         if not difference <= limit:
             raise CycaError(
                 f"The ONNX file differs from PyTorch by {difference:.3g} at {shape}, so it was not written."

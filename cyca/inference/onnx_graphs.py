@@ -6,11 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from cyca.checkpoints.format import GeneratorCheckpoint, ModelCheckpoint
+from cyca.checkpoints.format import GeneratorCheckpoint, ModelCheckpoint, SegmenterCard
 from cyca.inference.precision import probe_image
+from cyca.nets.decoder import resized
 from cyca.nets.generators import Generator
 from cyca.nets.models import TaskModel
 from cyca.nets.pixels import FULL_RANGE, Range, from_signed, pad_for, to_signed, with_channels
+from cyca.nets.segmenter import Segmenter
+from cyca.nets.windows import logits_of, window_counts
+from cyca.settings import Windows
 
 _IMAGE_AXES = {0: "batch", 1: "height", 2: "width"}
 
@@ -81,7 +85,27 @@ class _ImageToClasses(nn.Module):
         return self.model(self.model.preprocessing.to_unit(image)).softmax(1)
 
 
-def model_graph(checkpoint: ModelCheckpoint, bare: bool) -> Graph:
+class _ImageToMask(nn.Module):
+    def __init__(self, model: TaskModel, frame: tuple[int, int], windows: Windows) -> None:
+        super().__init__()
+        self.model, self.frame, self.windows = model, frame, windows
+
+    def forward(self, image: Tensor) -> Tensor:
+        size = image.shape[1:3]
+        logits = logits_of(image, self.model, self.model.preprocessing, window_counts(*size, self.frame, self.windows))
+        return resized(logits, size).argmax(1).byte()
+
+
+class _BareSegmenter(nn.Module):
+    def __init__(self, model: Segmenter) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        return resized(self.model.decode(self.model.encode(x))[1], x.shape[2:])
+
+
+def model_graph(checkpoint: ModelCheckpoint, bare: bool, windows: Windows = "auto") -> Graph:
     model, card = checkpoint.network.eval(), checkpoint.card
     preprocessing = card.preprocessing
     channels, (height, width) = preprocessing.channels, preprocessing.size
@@ -92,11 +116,20 @@ def model_graph(checkpoint: ModelCheckpoint, bare: bool) -> Graph:
         )
         values = f"float32: (pixel / white - {list(preprocessing.mean)}) / {list(preprocessing.std)} in, logits out"
         metadata |= {"layout": "NCHW", "values": values, "sizes": f"height {height}, width {width}"}
-        return Graph(model.network, example, {0: "batch"}, ("input", "logits"), checks, metadata)
+        network = _BareSegmenter(model) if isinstance(model, Segmenter) else model.network
+        return Graph(network, example, {0: "batch"}, ("input", "logits"), checks, metadata)
     dtype = torch.uint8 if preprocessing.input_range is None else torch.uint16
     levels = preprocessing.input_range or FULL_RANGE[dtype]
     sizes = (2, height + 9, width + 14), (1, height, width), (3, 2 * height + 7, width // 2 + 1)
+    module: nn.Module = _ImageToClasses(model)
+    output, meaning = "probabilities", "class probabilities"
+    if isinstance(card, SegmenterCard):
+        high, wide = card.frame
+        # Traced where there are several windows each way, since one is a special case to the tracer.
+        sizes = (2, 3 * high // 2 + 1, 15 * wide // 4), (1, high, wide), (1, high * 2 // 3 + 1, 2 * wide + 3)
+        module, output, meaning = _ImageToMask(model, card.frame, windows), "mask", "uint8 class indices"
+        metadata["colours"] = json.dumps(card.colours)
     example, *checks = (from_signed(signed_examples(channels, *size), levels, dtype) for size in sizes)
-    values = "uint{}, {} to {} in, class probabilities out".format(8 * dtype.itemsize, *levels)
+    values = "uint{}, {} to {} in, {} out".format(8 * dtype.itemsize, *levels, meaning)
     metadata |= {"layout": "NHWC", "values": values, "sizes": "any"}
-    return Graph(_ImageToClasses(model), example, _IMAGE_AXES, ("image", "probabilities"), checks, metadata)
+    return Graph(module, example, _IMAGE_AXES, ("image", output), checks, metadata)

@@ -5,15 +5,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from cyca.checkpoints.format import ModelCard, ModelCheckpoint, read_card, read_onnx_metadata
+from cyca.checkpoints.format import ModelCard, ModelCheckpoint, SegmenterCard, read_card, read_onnx_metadata
 from cyca.data.images import check_levels
 from cyca.devices import keep_freed_memory
 from cyca.errors import CycaError, UsageError
 from cyca.inference.precision import float_type, precisions
 from cyca.nets.folding import fold_batch_norms
 from cyca.nets.pixels import FULL_RANGE, from_signed, to_signed, with_channels
+from cyca.nets.windows import logits_of, mask_of, window_counts
+from cyca.settings import Windows
 
 BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**23, "mps": 2**21}
 
@@ -33,7 +35,7 @@ class Predictor:
         return max(BATCH_PIXELS[self.device.type] // max(height * width, shape[0] * shape[1]), 1)
 
     def run(self, pixels: Tensor, variant: Any) -> Tensor:
-        """Class probabilities."""
+        """A classifier's probabilities, or a segmenter's masks at the images' size."""
         raise NotImplementedError
 
 
@@ -42,15 +44,25 @@ class TorchPredictor(Predictor):
         self.card, self.device = checkpoint.card, device
         if precision == "int8":
             raise UsageError("--precision: int8 is for generators. Choose auto, float32 or bfloat16.")
-        if precision == "auto":  # small networks wait for their files anyway
-            small = self.card.architecture.library == "cyca"
+        if precision == "auto":  # small classifiers wait for their files anyway
+            small = self.card.architecture.library == "cyca" and max(self.card.preprocessing.size) <= 128
             precision = "float32" if small else next(name for name in precisions(device) if name != "int8")
         self.dtype = float_type(precision, device)
         self.model = checkpoint.network.eval()
-        fold_batch_norms(self.model, self.model.example(1))
+        if any(isinstance(module, nn.BatchNorm2d) for module in self.model.modules()):
+            fold_batch_norms(self.model, self.model.example(1))
         self.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        for module in self.model.modules():  # or autocast converts these weights for every batch
+            if isinstance(module, nn.Conv2d | nn.Linear):
+                module.to(self.dtype)
         keep_freed_memory()
 
+    def logits(self, x: Tensor) -> Tensor:
+        with torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32):
+            return self.model(x).float()
+
+
+class Classifying(TorchPredictor):
     def prepare(self, pixels: np.ndarray) -> np.ndarray:
         """Photos are resized here, so that those of different sizes can share a batch."""
         pixels, preprocessing = super().prepare(pixels), self.card.preprocessing
@@ -62,8 +74,35 @@ class TorchPredictor(Predictor):
     def run(self, pixels: Tensor, variant: Any) -> Tensor:
         pixels = pixels.to(self.device, non_blocking=True)
         x = pixels.permute(0, 3, 1, 2) if pixels.is_floating_point() else self.card.preprocessing.to_unit(pixels)
-        with torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32):
-            return self.model(x).float().softmax(1)
+        return self.logits(x).softmax(1)
+
+
+class Segmenting(TorchPredictor):
+    card: SegmenterCard
+
+    def __init__(self, checkpoint: ModelCheckpoint, device: torch.device, precision: str, windows: Windows) -> None:
+        super().__init__(checkpoint, device, precision)
+        self.windows = windows
+
+    @torch.inference_mode()
+    def run(self, pixels: Tensor, variant: Any) -> Tensor:
+        preprocessing, (_, height, width, _) = self.card.preprocessing, pixels.shape
+        at_once = self.batch_size(preprocessing.size, None)
+        logits = logits_of(
+            pixels.to(self.device, non_blocking=True),
+            lambda x: torch.cat([self.logits(part) for part in x.split(at_once)]),
+            preprocessing,
+            window_counts(height, width, self.card.frame, self.windows),
+        )
+        return mask_of(logits, (height, width))
+
+
+def predictor_for(
+    checkpoint: ModelCheckpoint, device: torch.device, precision: str, windows: Windows = "auto"
+) -> Predictor:
+    if checkpoint.card.kind == "segmenter":
+        return Segmenting(checkpoint, device, precision, windows)
+    return Classifying(checkpoint, device, precision)
 
 
 class OnnxPredictor(Predictor):
@@ -73,21 +112,14 @@ class OnnxPredictor(Predictor):
         metadata = read_onnx_metadata(path)
         card = read_card(metadata, path)
         if not isinstance(card, ModelCard) or metadata.get("layout") != "NHWC":
-            raise CycaError(f"{path} is a generator or a bare graph. Export a classifier, without --bare.")
+            raise CycaError(f"{path} is a generator or a bare graph. Export a classifier or segmenter, without --bare.")
         self.card, self.device, self.session = card, torch.device("cpu"), open_session(path)
 
     def run(self, pixels: Tensor, variant: Any) -> Tensor:
         preprocessing = self.card.preprocessing
         dtype = torch.uint8 if preprocessing.input_range is None else torch.uint16
         if pixels.dtype != dtype or pixels.shape[3] != preprocessing.channels:
-            x = with_channels(
-                to_signed(
-                    pixels,
-                    FULL_RANGE[pixels.dtype]
-                    if pixels.dtype != dtype
-                    else preprocessing.input_range or FULL_RANGE[dtype],
-                ),
-                preprocessing.channels,
-            )
-            pixels = from_signed(x, preprocessing.input_range or FULL_RANGE[dtype], dtype)
+            levels = preprocessing.input_range or FULL_RANGE[dtype]
+            x = to_signed(pixels, levels if pixels.dtype == dtype else FULL_RANGE[pixels.dtype])
+            pixels = from_signed(with_channels(x, preprocessing.channels), levels, dtype)
         return torch.from_numpy(self.session.run(None, {"image": pixels.contiguous().numpy()})[0])

@@ -12,6 +12,8 @@ from cyca.training.config import Adversarial, Alignment
 from cyca.training.feeds import Feed
 from cyca.training.method import Batch, Draw, Losses, Method, Update, adam, model_groups
 
+POSITIONS = 512
+
 
 class Adversary(nn.Module):
     """The domain discriminator and its two losses. It reads each position of a map by itself."""
@@ -31,6 +33,13 @@ class Adversary(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """[N, positions]: the logit of coming from the source."""
         return self.network(x.movedim(1, -1)).float().reshape(len(x), -1)
+
+    @staticmethod
+    def some_of(x: Tensor) -> Tensor:
+        """A random sample of a map's positions, which is as good as all of them and far less work."""
+        if x.ndim < 4:
+            return x
+        return x.flatten(2)[:, :, torch.randint(x.shape[2] * x.shape[3], [POSITIONS], device=x.device)]
 
     def learn(
         self, source: Tensor, target: Tensor, update: Update, weights: Tensor | float = 1.0
@@ -58,6 +67,7 @@ class Adda(Method):
     def __init__(self, model: TaskModel, source: Feed, target: Feed, settings: Adversarial) -> None:
         super().__init__()
         self.model, self.source, self.target, self.settings = model, source, target, settings
+        self.view = source.training_view
         self.anneals = settings.sharing == "tied"
         features, logits, _ = source.read(model, torch.arange(1))
         self.adversary = Adversary(self._shown(features, logits).shape[1], settings, source.device)
@@ -94,13 +104,13 @@ class Adda(Method):
         return self
 
     def _shown(self, features: Tensor, logits: Tensor) -> Tensor:
-        return features if self.settings.reads == "features" else logits
+        return Adversary.some_of(features if self.settings.reads == "features" else logits)
 
     def prepare(self, step: int, progress: float) -> None:
         self.source.turn_to(step)
         self.target.turn_to(step)
         # An untied source encoder never changes, so its output is worked out once.
-        whole = len(self.source) == len(self.source.images) <= 100_000 and self.source.images.labels.ndim == 1
+        whole = len(self.source) == len(self.source.images) <= 100_000 and self.view == "clean"
         if self._fixed is None and self.settings.sharing == "untied" and whole:
             passes = self.source.passes(self.source_model, torch.arange(len(self.source)))
             self._fixed = torch.cat(
@@ -112,19 +122,19 @@ class Adda(Method):
 
     def fetch(self, draw: Draw) -> Batch:
         chosen, others = (draw(feed.weights(0), self.settings.batch_size) for feed in (self.source, self.target))
-        xt, yt = self.target.take(others, "clean")
+        xt, yt = self.target.take(others, self.view)
         if self._fixed is not None:
             return {"xt": xt, "yt": yt, "shown": self._fixed[chosen]}
-        xs, ys = self.source.take(chosen, "clean")
+        xs, ys = self.source.take(chosen, self.view)
         return {"xt": xt, "yt": yt, "xs": xs, "ys": ys}
 
     def step(self, batch: Batch, progress: Tensor, update: Update) -> Losses:
         settings, losses = self.settings, {}
-        xt, _ = self.target.prepare(batch["xt"], batch["yt"], "clean")
+        xt, _ = self.target.prepare(batch["xt"], batch["yt"], self.view)
         if "shown" in batch:
             source, target = batch["shown"].float(), self._shown(*self.model.late(xt))
         else:
-            xs, ys = self.source.prepare(batch["xs"], batch["ys"], "clean")
+            xs, ys = self.source.prepare(batch["xs"], batch["ys"], self.view)
             if settings.sharing == "tied":
                 features, logits = self.model.late(torch.cat([xs, xt]))
                 (source, target), logits = self._shown(features, logits).chunk(2), logits[: len(xs)]
@@ -132,7 +142,7 @@ class Adda(Method):
                 features, logits = self.source_model.late(xs)
                 source, target = self._shown(features, logits), self._shown(*self.model.late(xt))
             if settings.sharing != "untied":  # shared layers must go on doing the source's task
-                losses["task"] = self.source.task.loss(logits, ys)
+                losses["task"] = self.source.task.loss(logits, ys, 0.0, settings.balance)
         losses["discriminator"], accuracy = self.adversary.learn(source, target, update)
         losses["alignment"] = self.adversary.fool(source, target)
         # With shared layers, alignment fades in as in DANN, while the discriminator finds its feet.

@@ -6,28 +6,29 @@ classes, which a skewed target does not have. So each model's answers are judged
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from cyca.methods.neighbours import mutual_neighbours
 from cyca.nets.models import TaskModel
-from cyca.tasks.base import confusion_matrix
 from cyca.training.evidence import Side, Verdict
 from cyca.training.feeds import Feed
 
 SOURCE_SAMPLE, TARGET_SAMPLE = 1000, 3000
+SCENES = 60
 NEIGHBOURS = 5
 
 
 def judge(before: TaskModel, after: TaskModel, source: Feed, target: Feed) -> Verdict:
-    known, positions = source.sample(SOURCE_SAMPLE), target.sample(TARGET_SAMPLE)
+    scenes = source.training_view != "clean"
+    known = source.sample(SCENES if scenes else SOURCE_SAMPLE)
+    positions = target.sample(SCENES if scenes else TARGET_SAMPLE)
     sides, on_source = {}, {}
     for when, model in ("before", before), ("after", after):
-        source_features, logits, labels = source.read(model, known)
-        on_source[when], classes = logits.argmax(1), logits.shape[1]
-        score = source.task.scores(confusion_matrix(labels, on_source[when], classes), list(map(str, range(classes))))
-        target_features, logits, _ = target.read(model, positions)
-        sides[when] = Side(
-            score[source.task.score], source_features, target_features.nan_to_num(), logits.nan_to_num().softmax(1)
-        )
+        source_features, logits, _ = _points(source, model, known)
+        on_source[when], classes = logits.argmax(1), list(map(str, range(logits.shape[1])))
+        score = source.task.scores(source.confusion(model, known), classes)[source.task.score]
+        target_features, logits, masks = _points(target, model, positions)
+        sides[when] = Side(score, source_features, target_features, logits.softmax(1), masks)
     old, new = sides["before"], sides["after"]
     figures = {
         f"source_{source.task.score}_before": old.source_score,
@@ -45,6 +46,22 @@ def judge(before: TaskModel, after: TaskModel, source: Feed, target: Feed) -> Ve
         "sign of harm."
     )
     return Verdict(objection is None, objection or approval, figures, sides, positions)
+
+
+def _points(feed: Feed, model: TaskModel, positions: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Features and logits of each image, or of the same random points in them for every model, with the masks."""
+    random, count, parts = torch.Generator().manual_seed(0), -(-TARGET_SAMPLE // len(positions)), []
+    for features, logits, _ in feed.passes(model, positions):
+        masks = logits.max(1).indices
+        if logits.ndim == 4:
+            grid = (torch.rand(len(logits), 1, count, 2, generator=random) * 2 - 1).to(logits.device)
+            features, logits = (
+                F.grid_sample(one, grid, "nearest", "border", False).movedim(1, -1).flatten(0, 2)
+                for one in (features, logits)
+            )
+        parts.append((features.nan_to_num(), logits.nan_to_num(), masks))
+    features, logits, masks = map(torch.cat, zip(*parts, strict=True))
+    return features, logits, masks if masks.ndim == 3 else None
 
 
 def coherence(labels: Tensor, features: Tensor) -> float:

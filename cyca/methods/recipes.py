@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cyca.methods.adda import Adda
+from cyca.methods.mean_teacher import MeanTeacher
 from cyca.methods.self_training import SelfTraining
 from cyca.methods.supervised import Supervised
 from cyca.training import config
@@ -19,15 +20,13 @@ class Recipe:
     large: dict[str, Any] = field(default_factory=dict)  # for a pretrained backbone
     augments: bool = False
     source: str = "plain"  # how `adapt` trains a source model, if it has none
-
-    def defaults(self, large: bool) -> dict[str, Any]:
-        return self.large if large else self.small
+    frozen: dict[str, Any] = field(default_factory=dict)  # over `large`, for a segmenter whose head alone is trained
 
 
 _FINE_TUNING = {"batch_size": 32, "learning_rate": 5e-4, "encoder_share": 0.08, "average_decay": 0.95}
 _SMALL_SOURCE = {"steps": 3000, "batch_size": 128, "learning_rate": 4e-3}
 
-MODEL_RECIPES = {
+_CLASSIFIER_TRAINING = {
     "default": Recipe(Supervised, config.Optimisation, _SMALL_SOURCE, _FINE_TUNING | {"steps": 400}, augments=True),
     "plain": Recipe(
         Supervised,
@@ -44,7 +43,7 @@ def _adversarial(small: dict[str, Any], **framework: Any) -> Recipe:
     return Recipe(Adda, config.Adversarial, {"steps": 3000, "batch_size": 128, **small, **common}, large | common)
 
 
-ADAPT_RECIPES = {
+_CLASSIFIER_ADAPTING = {
     "default": Recipe(
         SelfTraining,
         config.SelfTraining,
@@ -56,4 +55,47 @@ ADAPT_RECIPES = {
     "adda": _adversarial({"learning_rate": 1e-4}),
     "dann": _adversarial({"learning_rate": 1e-3, "discriminator_rate": 1e-3}, sharing="tied", loss="minimax"),
     "confusion": _adversarial({"learning_rate": 1e-3, "discriminator_rate": 1e-3}, sharing="tied", loss="confusion"),
+}
+
+_SCENES = {"batch_size": 8, "learning_rate": 4e-3, "smoothing": 0, "balance": 0.4, "weight_decay": 0.05}
+_BACKBONE = _SCENES | {"batch_size": 4, "learning_rate": 2e-3, "encoder_share": 0.15}
+_SCENE_CRITIC = {"discriminator_widths": (512, 256), "gate": 0.6, "gate_window": 100}
+
+
+def _for_scenes(method: Callable[..., Method], kind: type, steps: tuple[int, int], own: dict, **more: Any) -> Recipe:
+    """`steps` are for a network that is trained whole, and for a head alone."""
+    own = own | {"steps": steps[0]}
+    frozen = more.pop("frozen", {}) | {"steps": steps[1]}
+    return Recipe(method, kind, _SCENES | own, _BACKBONE | own, frozen=frozen, **more)
+
+
+def _aligning(loss: str) -> Recipe:
+    """CyCADA's feature stage for GTA5."""
+    framework = {"sharing": "tied", "reads": "logits", "loss": loss, "alignment": 0.1, "learning_rate": 2e-4}
+    return _for_scenes(Adda, config.Adversarial, (700, 500), _SCENE_CRITIC | framework, source="default")
+
+
+MODEL_RECIPES = {
+    "classifier": _CLASSIFIER_TRAINING,
+    "segmenter": {
+        "default": _for_scenes(Supervised, config.Optimisation, (1500, 600), {}, augments=True),
+        "plain": _for_scenes(Supervised, config.Optimisation, (1500, 600), {"balance": 0}),
+    },
+}
+ADAPT_RECIPES = {
+    "classifier": _CLASSIFIER_ADAPTING,
+    "segmenter": {
+        "default": _for_scenes(
+            MeanTeacher,
+            config.MeanTeacher,
+            (1400, 700),
+            {"discriminator_widths": (64, 64), "gate_window": 20},
+            frozen={"mixing": 0},
+            augments=True,
+            source="default",
+        ),
+        "adda": _aligning("inverted"),
+        "dann": _aligning("minimax"),
+        "confusion": _aligning("confusion"),
+    },
 }

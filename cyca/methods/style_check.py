@@ -1,5 +1,7 @@
 """Which augmentations leave the classes at hand intact. They may differ by colour or orientation alone."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -31,14 +33,16 @@ class _OneFamilyEach(Feed):
         return torch.cat([*(augment(part, [family], always=True)[0] for part, family in parts), clean]), labels
 
 
-def safe_families(images: ImageSet, probe: TaskModel, pretrained: bool, seed: int) -> list[str]:
+def safe_families(
+    images: ImageSet, probe: TaskModel, pretrained: bool, seed: int, tried: Sequence[str] = ()
+) -> list[str]:
     """The families under which every two classes that `probe` tells apart stay apart.
 
     A pretrained probe is used as it is. Any other is first trained on the changed images too: otherwise a change that
     is merely new to it would look like one that destroys a class. Flips are not trained on, because a mirrored sign
     can be learnt and still never occur.
     """
-    families = FOR_PRETRAINED if pretrained else FAMILIES
+    families = tried or (FOR_PRETRAINED if pretrained else FAMILIES)
     torch.manual_seed(seed_of(seed, "augmentation check"))
     order = images.spread(len(images))
     # A trained probe must be judged on other images, or it would know them by heart under any change.

@@ -26,6 +26,6 @@ class Supervised(Method):
 
     def step(self, batch: Batch, progress: Tensor, update: Update) -> Losses:
         x, y = self.source.prepare(batch["x"], batch["y"], "strong")
-        loss = self.source.task.loss(self.model.late(x)[1], y, self.settings.smoothing)
+        loss = self.source.task.loss(self.model.late(x)[1], y, self.settings.smoothing, self.settings.balance)
         update(loss, self.optimisers[0])
         return {"task": loss}

@@ -32,11 +32,11 @@ class Preprocessing(BaseModel, frozen=True, extra="forbid"):
     def channels(self) -> int:
         return len(self.mean)
 
-    def to_unit(self, pixels: Tensor) -> Tensor:
+    def to_unit(self, pixels: Tensor, size: tuple[int, int] | None = None) -> Tensor:
         """An NHWC uint8 or uint16 batch as NCHW floats from 0 to 1, at the network's size."""
         low, high = (pixels.dtype == torch.uint16 and self.input_range) or FULL_RANGE[pixels.dtype]
         x = with_channels((pixels.float() - low) / (high - low), self.channels).permute(0, 3, 1, 2)
-        return F.interpolate(x, self.size, mode="bilinear", antialias=True)
+        return F.interpolate(x, size or self.size, mode="bilinear", antialias=True)
 
 
 def make_preprocessing(channels: int, **fields: Any) -> Preprocessing:

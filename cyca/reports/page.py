@@ -24,7 +24,8 @@ class Section:
     rows: Sequence[str] = ()
     columns: Mapping[str, Sequence[float]] = field(default_factory=dict)
     pictures: Sequence[tuple[str, str, str]] = ()
-    cell: int = 7  # a picture's least width, in rem
+    across: int | None = None  # pictures in a row; otherwise as many small ones as fit
+    colours: Sequence[tuple[int, int, int]] = ()  # of the rows
 
 
 def render(title: str, verdict: str, facts: Mapping[str, object], sections: Sequence[Section]) -> str:

@@ -10,7 +10,11 @@ from torch import Tensor
 class Task(Protocol):
     score: str  # the one of `scores` to go by
 
-    def loss(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor: ...
+    def loss(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0, balance: float = 0.0) -> Tensor:
+        """`balance` evens out what drawing images cannot: the classes within an image."""
+
+    def answers(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The best classes, in the shape of `labels`."""
 
     def follow(self, labels: Tensor, grid: Tensor) -> Tensor:
         """The labels of images that were resampled on `grid`."""

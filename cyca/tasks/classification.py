@@ -10,8 +10,11 @@ from torch.nn import functional as F
 class Classification:
     score = "accuracy"
 
-    def loss(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+    def loss(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0, balance: float = 0.0) -> Tensor:
         return F.cross_entropy(logits, labels, label_smoothing=smoothing)
+
+    def answers(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return logits.argmax(1)
 
     def follow(self, labels: Tensor, grid: Tensor) -> Tensor:
         return labels

@@ -50,3 +50,14 @@ class SelfTraining(Alignment, frozen=True):
     confidence: Share = 0.9
     source_first: Share = 0.1  # of the run: how long a model that fails under augmentation learns the source alone
     fitted_teacher: bool = False  # guess with a head that is fitted in closed form, and end with one
+
+
+class MeanTeacher(Alignment, frozen=True):
+    alignment: Weight = 0.01
+    gate: Share = 0.6
+    consistency: Weight = 1.0
+    confidence: Share = 0.0
+    target_balance: Share = 0.3
+    mixing: Share = 0.5  # of a source image's classes that are pasted on a target image
+    matching: Weight = 1.5  # how far the source moves to the target's statistics, at most
+    source_first: Share = 0.2

@@ -12,7 +12,8 @@ class Side:
     source_score: float
     source_features: Tensor
     target_features: Tensor
-    probabilities: Tensor  # on the target
+    probabilities: Tensor  # on the target: of images, or of points in them
+    masks: Tensor | None = None  # a segmenter's, of the whole sample
 
     @property
     def labels(self) -> Tensor:

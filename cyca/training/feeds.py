@@ -1,6 +1,8 @@
 """Views of a set of images, as the input of a model's trained layers."""
 
-from collections.abc import Collection, Iterator, Sequence
+import functools
+import math
+from collections.abc import Collection, Iterator
 from typing import Literal
 
 import numpy as np
@@ -30,8 +32,17 @@ def balancing_weights(labels: Tensor, power: float) -> Tensor:
     return (torch.bincount(labels)[labels] + len(labels) / 200) ** -power
 
 
+def rare_class_weights(shares: Tensor, power: float) -> Tensor:
+    """Half of all draws pick a class, rare ones more often, and then an image by how much of it that shows."""
+    showing = shares**0.7 / (shares**0.7).sum(0).clamp(min=1e-9)
+    weights = showing @ (shares.mean(0) + 1e-4) ** -power
+    return weights / weights.sum().clamp(min=1e-9) + 1 / len(shares)
+
+
 class Feed:
     """Stored images. They are augmented and put through the frozen layers inside each step."""
+
+    training_view: View = "clean"  # for methods that do not augment
 
     def __init__(
         self, images: ImageSet, model: TaskModel, task: Task, families: Collection[str], mixed: bool = True
@@ -55,8 +66,12 @@ class Feed:
     def weights(self, balance: float) -> Tensor:
         """How often to draw each image: alike at `balance` 0, and so that classes come alike at 1."""
         if balance not in self._weights:
-            classes = self.images.classes_of(self.members)
-            self._weights[balance] = balancing_weights(classes, balance) if balance else torch.ones(len(self))
+            if not balance:
+                self._weights[balance] = torch.ones(len(self))
+            elif (shares := self.images.shares_of(self.members)) is None:
+                self._weights[balance] = balancing_weights(self.images.classes_of(self.members), balance)
+            else:
+                self._weights[balance] = rare_class_weights(shares, balance)
         return self._weights[balance]
 
     def turn_to(self, step: int) -> None:
@@ -71,6 +86,10 @@ class Feed:
         weak = [family for family in WEAK_FAMILIES if family in self.families]
         x, grid = augment(x, *{"clean": ((), 0.0), "weak": (weak, WEAK_STRENGTH), "strong": (self.families, 1.0)}[view])
         return self.model.early(x), labels if grid is None else self.task.follow(labels, grid)
+
+    def disturb(self, x: Tensor) -> Tensor:
+        """Make a prepared view harder, without moving anything in it."""
+        return x
 
     def passes(
         self, model: TaskModel, positions: Tensor, view: View = "clean"
@@ -92,7 +111,8 @@ class Feed:
 
     def confusion(self, model: TaskModel, positions: Tensor | None = None) -> np.ndarray:
         passes = self.passes(model, torch.arange(len(self)) if positions is None else positions)
-        return np.sum([confusion_matrix(labels, logits.argmax(1), logits.shape[1]) for _, logits, labels in passes], 0)
+        parts = (confusion_matrix(y, self.task.answers(logits, y), logits.shape[1]) for _, logits, y in passes)
+        return functools.reduce(np.add, parts)
 
 
 class CachedFeed(Feed):
@@ -104,6 +124,7 @@ class CachedFeed(Feed):
     def __init__(self, plain: Feed, strong_views: int, capacity: int, seed: int) -> None:
         super().__init__(plain.images, plain.model, plain.task, plain.families, plain.mixed)
         self.plain, self.views, self.seed = plain, 1 + strong_views, seed
+        self.training_view = plain.training_view
         self.members = self.members[:capacity]
         self._filling: int | None = None
         self._stores: list[Tensor] = []
@@ -133,8 +154,10 @@ class CachedFeed(Feed):
             store[start : start + len(part)] = part
 
     def take(self, positions: Tensor, view: View) -> tuple[Tensor, Tensor]:
-        if view == "strong" and self.views > 1:
-            positions = positions + len(self) * torch.randint(1, self.views, positions.shape)
+        if view == "strong" and self.views > 1:  # a scene's strong views are close-ups, so its whole frame counts too
+            positions = positions + len(self) * torch.randint(
+                int(self.training_view == "clean"), self.views, positions.shape
+            )
         return self._stores[0][positions], self._stores[1][positions]
 
     def prepare(self, x: Tensor, labels: Tensor, view: View) -> tuple[Tensor, Tensor]:
@@ -146,26 +169,20 @@ def _rows_like(part: Tensor, count: int) -> Tensor:
     return torch.empty(count, *part.shape[1:], dtype=part.dtype, device=part.device, memory_format=layout)
 
 
-def feeds_for(
-    sets: Sequence[ImageSet], model: TaskModel, task: Task, families: Collection[str], mixed: bool, seed: int
-) -> list[Feed]:
+def cached(feeds: list[Feed], seed: int) -> list[Feed]:
     """On a CPU, the frozen layers would be most of each step, so their output is cached."""
-    feeds = [Feed(images, model, task, families, mixed) for images in sets]
+    model, scenes = feeds[0].model, feeds[0].training_view != "clean"
     if not model.frozen_macs or feeds[0].device.type == "cuda":
         return feeds
-    fitting = CACHE_BYTES // (2 * model.early(model.example(1)).numel())
-    total = sum(map(len, sets))
-    views = (
-        int(min(max(min(CACHE_MACS / model.frozen_macs, fitting) // total - 1, 1), MOST_STRONG_VIEWS))
-        if families
-        else 0
-    )
-    room = min(fitting // (1 + views), MOST_CACHED)
-    cached: dict[int, Feed] = {}
-    for index in sorted(
-        range(len(sets)), key=lambda index: len(sets[index])
-    ):  # what a small set leaves goes to the next
-        cached[index] = CachedFeed(feeds[index], views, max(room // (len(sets) - len(cached)), 2), seed + index)
-        cached[index].turn_to(0)
-        room -= len(cached[index])
-    return [cached[index] for index in range(len(sets))]
+    fitting = CACHE_BYTES // (2 * model.early(model.example(1)).numel() + scenes * math.prod(model.preprocessing.size))
+    affordable = min(CACHE_MACS / model.frozen_macs / (1 + scenes), fitting)
+    views = int(min(max(affordable // sum(map(len, feeds)) - 1, 1), MOST_STRONG_VIEWS)) if feeds[0].families else 0
+    room = min(int(affordable if scenes else fitting) // (1 + views), MOST_CACHED)
+    made: dict[int, Feed] = {}
+    for index in sorted(range(len(feeds)), key=lambda index: len(feeds[index])):  # a small set leaves more to the next
+        # Only a segmenter's source is ever asked for a strong view.
+        own_views = 0 if scenes and index else views
+        made[index] = CachedFeed(feeds[index], own_views, max(room // (len(feeds) - len(made)), 2), seed + index)
+        made[index].turn_to(0)
+        room -= len(made[index])
+    return [made[index] for index in range(len(feeds))]

@@ -4,11 +4,10 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from cyca.checkpoints.tensors import mismatch, read_tensors, under
+from cyca.checkpoints.tensors import mismatch, read_tensors, to_safetensors, under
 from cyca.errors import CycaError
 from cyca.files import write_whole
 from cyca.training.method import Method
@@ -39,12 +38,8 @@ def save_state(path: Path, method: Method, position: Position) -> None:
     for index, optimiser in enumerate(method.optimisers):
         for parameter, moments in optimiser.state_dict()["state"].items():
             tensors |= {f"optimiser.{index}.{parameter}.{name}": tensor for name, tensor in moments.items()}
-    plain = {
-        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in tensors.items()
-    }
     metadata = {"cyca_state": json.dumps({"format_version": STATE_VERSION, **asdict(position)})}
-    write_whole(path, safetensors.torch.save(plain, metadata))
+    write_whole(path, to_safetensors(tensors, metadata))
 
 
 def load_state(path: Path, method: Method) -> Position:

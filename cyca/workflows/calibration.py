@@ -1,4 +1,4 @@
-"""Finding the preprocessing and class order of someone else's classifier, on labelled images that it should know."""
+"""Finding the preprocessing and class order of someone else's model, on labelled images that it should know."""
 
 import contextlib
 import logging
@@ -16,12 +16,14 @@ from torch.nn import functional as F
 from cyca.checkpoints.format import ModelCheckpoint
 from cyca.data.labels import class_indices
 from cyca.data.layout import Item
+from cyca.data.masks import Masks
 from cyca.data.sets import ImageSet, as_unit, survey, turn_in_class
 from cyca.devices import mixed_precision
 from cyca.errors import CycaError, UsageError
 from cyca.nets.backbones import IMAGENET_MEAN, IMAGENET_STD
 from cyca.nets.models import Preprocessing, make_preprocessing
 from cyca.tasks.base import confusion_matrix
+from cyca.tasks.segmentation import sampled
 
 log = logging.getLogger(__name__)
 
@@ -154,7 +156,30 @@ def _check(path: Path, checkpoint: ModelCheckpoint, confusion: np.ndarray, state
     if accuracy < needed:
         raise CycaError(
             f"{path} gets only {accuracy:.0%} of the labelled images right at best ({guess}). Either it was not "
-            "trained "
-            "on them, or it needs other preprocessing: give --classes, --size, --mean and --std."
+            "trained on them, or it needs other preprocessing: give --classes, --size, --mean and --std."
         )
     log.info("Read %s as %s. It gets %.0f%% of a labelled sample right.", path, guess, 100 * accuracy)
+
+
+def best_normalisation(
+    path: Path, checkpoint: ModelCheckpoint, masks: Masks, stated: dict[str, Any]
+) -> ModelCheckpoint:
+    """For a segmenter: the usual mean and deviation under which most pixels of a few frames come out right."""
+    first, items = checkpoint.card.preprocessing, masks.items[:: -(-len(masks.items) // 4)]
+    x = as_unit(ImageSet(items, None, first.to_unit, first.input_range).take(torch.arange(len(items)))[0])
+    choices = ({"mean": mean, "std": std} for mean, std in (*_NORMALISATIONS[:3], _NORMALISATIONS[-1]))
+    best, most = first, -1.0
+    for preprocessing in dict.fromkeys(make_preprocessing(3, **(first.model_dump() | one | stated)) for one in choices):
+        checkpoint.network.preprocess_as(preprocessing)
+        with torch.no_grad(), mixed_precision(torch.device("cpu")):
+            answers = torch.cat([checkpoint.network(one).argmax(1) for one in x.split(1)])
+        truth = torch.cat([sampled(torch.from_numpy(masks.read(item))[None], answers.shape[1:]) for item in items])
+        right = float((answers == truth).sum() / (truth < len(masks.classes)).sum().clamp(min=1))
+        if right > most + 0.01:
+            best, most = preprocessing, right
+    guess = f"Read {path} as {checkpoint.card.architecture}, mean {list(best.mean)}, std {list(best.std)}."
+    if most < LEAST_ACCURACY:
+        log.warning("%s It gets only %.0f%% of pixels right. Check --classes, --mean and --std.", guess, 100 * most)
+    else:
+        log.info("%s It gets %.0f%% of a sample's pixels right.", guess, 100 * most)
+    return checkpoint.with_card(preprocessing=best)

@@ -10,8 +10,8 @@ from cyca.errors import UsageError
 from cyca.files import as_path
 from cyca.settings import PathLike
 from cyca.workflows.adapting import adapt
+from cyca.workflows.evaluating import evaluate
 from cyca.workflows.exporting import export
-from cyca.workflows.predicting import evaluate
 from cyca.workflows.training import train_model
 
 log = logging.getLogger(__name__)

@@ -14,11 +14,13 @@ from cyca.checkpoints.format import (
     read_onnx_metadata,
 )
 from cyca.data.labels import labelled
+from cyca.data.masks import Masks, has_masks, one_split
+from cyca.data.selection import select
 from cyca.devices import choose_device
 from cyca.errors import CycaError, UsageError
 from cyca.files import as_path, check_not_input, check_replaceable, digest_of_bytes, write_whole
-from cyca.settings import BatchNormStatistics, PathLike
-from cyca.workflows.loading import Hints, load_model
+from cyca.settings import BatchNormStatistics, PathLike, Windows
+from cyca.workflows.loading import Hints, load_model, load_segmenter
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,7 @@ def export(
     out: PathLike,
     *,
     bare: bool = False,
+    windows: Windows = "auto",
     src: PathLike | None = None,
     range: str | None = None,
     key: str | None = None,
@@ -38,7 +41,7 @@ def export(
 ) -> dict[str, Any]:
     """Write `out`, a .onnx or .safetensors file, and return what `--json` prints.
 
-    `src` and `hints` settle what someone else's classifier does not say of itself.
+    `src` and `hints` settle what someone else's model does not say of itself.
     """
     ckpt, out = as_path(ckpt), as_path(out)
     suffix = out.suffix.lower()
@@ -49,14 +52,20 @@ def export(
     choose_device(device)
     check_not_input(out, ckpt)
     checkpoint: GeneratorCheckpoint | ModelCheckpoint
-    if kind_of(ckpt) == "generator":
+    kind = "classifier" if ckpt.suffix.lower() == ".onnx" else kind_of(ckpt)  # whose loader explains the refusal
+    if kind == "generator":
         checkpoint = load_generator(ckpt, key, batch_norm, range)
+    elif kind == "segmenter":
+        layout = None if src is None else one_split(select(as_path(src)), "--src", "train")
+        data = () if layout is None else Masks([layout]) if has_masks(layout) else layout.items
+        checkpoint = load_segmenter(ckpt, data, key=key, range=range, **hints)
     else:
         checkpoint = load_model(ckpt, None if src is None else labelled(as_path(src)), key=key, range=range, **hints)
     result: dict[str, Any] = {"ckpt": str(ckpt), "out": str(out), "kind": checkpoint.card.kind}
     weights = checkpoint.to_bytes()
     if suffix == ".onnx":
-        return result | _export_onnx(checkpoint, digest_of_bytes(weights + bytes([bare])), out, bare, overwrite)
+        source = digest_of_bytes(weights + bytes([bare]) + windows.removeprefix("auto").encode())
+        return result | _export_onnx(checkpoint, source, out, bare, windows, overwrite)
     if out.is_file() and out.read_bytes() == weights:
         log.info("Nothing to do: %s is already this checkpoint.", out)
     else:
@@ -67,7 +76,12 @@ def export(
 
 
 def _export_onnx(
-    checkpoint: GeneratorCheckpoint | ModelCheckpoint, source: str, out: Path, bare: bool, overwrite: bool
+    checkpoint: GeneratorCheckpoint | ModelCheckpoint,
+    source: str,
+    out: Path,
+    bare: bool,
+    windows: Windows,
+    overwrite: bool,
 ) -> dict[str, Any]:
     import onnx
 
@@ -76,7 +90,7 @@ def _export_onnx(
     if isinstance(checkpoint, GeneratorCheckpoint):
         graph = onnx_graphs.generator_graph(checkpoint, bare)
     else:
-        graph = onnx_graphs.model_graph(checkpoint, bare)
+        graph = onnx_graphs.model_graph(checkpoint, bare, windows)
     with contextlib.suppress(CycaError):
         if out.is_file() and read_onnx_metadata(out).get("source") == source:
             difference = onnx_files.largest_difference(out.read_bytes(), graph.module, graph.checks)

@@ -37,6 +37,7 @@ class Job:
     stamp: str = ""
     done: bool = False
     error: str | None = None
+    more: Sequence["Job"] = ()  # further files that are made with this one
 
 
 @dataclass
@@ -84,7 +85,7 @@ def write_folder(
     contents = dict(made)
     extras = [Job(item, item.relative, COPIED) for item in carried]
     extras += [Job(item, item.relative, digest_of_bytes(content)) for item, content in made]
-    _refuse_clashes([*jobs, *extras])
+    _refuse_clashes([*jobs, *(other for job in jobs for other in job.more), *extras])
     jobs, extras = jobs[shard.number :: shard.total], extras[shard.number :: shard.total]
     _plan(jobs, outputs, overwrite, redo_ours=overwrite)
     _plan(extras, outputs, overwrite, redo_ours=True)
@@ -147,7 +148,7 @@ def _refuse_clashes(jobs: list[Job]) -> None:
                 one.error = f"its output {job.target} would also be that of {two.item.path}. Rename one of them."
 
 
-def _plan(jobs: list[Job], outputs: OutputFolder, overwrite: bool, redo_ours: bool) -> None:
+def _plan(jobs: Sequence[Job], outputs: OutputFolder, overwrite: bool, redo_ours: bool) -> None:
     for job in jobs:
         job.stamp = source_stamp(job.item.path)
         state = outputs.state(job.target, job.item.path, job.settings)
@@ -159,6 +160,9 @@ def _plan(jobs: list[Job], outputs: OutputFolder, overwrite: bool, redo_ours: bo
             )
         if state is State.INPUT or (state is State.FOREIGN and not overwrite):
             job.error = job.error or _REFUSALS[state].format(outputs.path(job.target))
+        _plan(job.more, outputs, overwrite, redo_ours)
+        for other in job.more:
+            job.done, job.error = job.done and other.done, job.error or other.error
 
 
 def log_summary(summary: Summary) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cyca.data.images import decode, is_picture, read_file
-from cyca.data.layout import Item, recognise
+from cyca.data.layout import Item, Layout, recognise
 from cyca.data.tables import TABLE_SUFFIXES
 from cyca.errors import CycaError, UsageError
 from cyca.files import as_path
@@ -29,14 +29,17 @@ def info(path: PathLike, *, key: str | None = None) -> dict[str, Any]:
 def _describe_checkpoint(path: Path, key: str | None) -> dict[str, Any]:
     from cyca.checkpoints import format
     from cyca.checkpoints.foreign_classifiers import recognise_classifier
+    from cyca.checkpoints.foreign_segmenters import recognise_segmenter
 
     if path.suffix.lower() == ".onnx":
         metadata = format.read_onnx_metadata(path)
         card = format.read_card(metadata, path).model_dump(mode="json", exclude={"original_names"})
         return {name: value for name, value in metadata.items() if name != format.METADATA_KEY} | card
-    checkpoint = (
-        format.load_generator(path, key) if format.kind_of(path) == "generator" else format.load_own_model(path)
-    )
+    kind = format.kind_of(path)
+    checkpoint = format.load_generator(path, key) if kind == "generator" else format.load_own_model(path)
+    if checkpoint is None and kind == "segmenter":
+        architecture, outputs, _ = recognise_segmenter(path, key)
+        return {"kind": kind, "network": str(architecture), "outputs": outputs}
     if checkpoint is None:
         found = recognise_classifier(path, key=key)
         return {
@@ -61,17 +64,35 @@ def _describe_data(path: Path) -> dict[str, Any]:
                 for name, value in facts.items():
                     counts[name][value] += 1
             advance(min(start + _CHUNK, len(items)))
+    shares: dict[str, float] = {}
+    if masks:
+        shares, found = _read_masks(layout)
+        named = {src for src, _ in problems}
+        problems += [(src, str(reason)) for src, reason in found if src not in named]
     return {
         "kind": "data",
         "layout": layout.kind,
         "images": len(items),
         "classes": dict(sorted(Counter(item.label for item in items if item.label is not None).items())),
         "masks": masks,
+        "mask_classes": shares,
         "carried_files": len(layout.companions),
         "stray_files": layout.strays,
         **{name: dict(counter.most_common()) for name, counter in counts.items()},
         "problems": [{"src": src, "error": reason} for src, reason in problems],
     }
+
+
+def _read_masks(layout: Layout) -> tuple[dict[str, float], list[tuple[str, object]]]:
+    """Each class's share of the pixels, and what would stop training."""
+    from cyca.data.masks import Masks
+
+    try:
+        masks = Masks([layout]).interpret()
+    except CycaError as error:
+        return {}, [(str(layout.root), error)]
+    shares = (round(share, 5) for share in masks.shares.mean(0).tolist())
+    return dict(zip(masks.classes, shares, strict=True)), masks.problems
 
 
 def _check(item: Item, needs_mask: bool) -> tuple[dict[str, str], list[tuple[str, str]]]:

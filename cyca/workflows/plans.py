@@ -30,6 +30,7 @@ class TrainingOptions(Hints, total=False):
     seed: int | None
     config: PathLike | None
     exclude: Sequence[str]
+    ignore: Sequence[str | int]
     weights: PathLike | None
     range: str | None
     key: str | None

@@ -1,32 +1,50 @@
-"""`cyca predict` and `cyca eval`: a task model on a stream of images."""
+"""`cyca predict`: a task model on a stream of images."""
 
+import json
+import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Generic, TypeVar, Unpack
 
 import numpy as np
 
-from cyca.data.images import decode, read_input
-from cyca.data.labels import class_indices, class_names, labelled_items
+from cyca.checkpoints.format import SegmenterCard, kind_of
+from cyca.data.images import Picture, decode, encode, read_input
 from cyca.data.layout import Item, Layout
+from cyca.data.masks import encode_mask
+from cyca.data.masks import overlay as covered
+from cyca.data.outputs import OutputFolder
 from cyca.data.selection import FilesFrom, select
 from cyca.devices import choose_device
-from cyca.errors import CycaError
-from cyca.files import as_path
+from cyca.errors import CycaError, UsageError
+from cyca.files import as_path, digest_of_bytes, digest_of_file
 from cyca.inference.pipeline import Loaded, stream
-from cyca.inference.predictors import OnnxPredictor, Predictor, TorchPredictor
+from cyca.inference.predictors import OnnxPredictor, Predictor, predictor_for
 from cyca.progress import progress
-from cyca.settings import STANDARD_STREAM, PathLike, Precision, parse_shard
-from cyca.tasks.classification import Classification
-from cyca.workflows.folders import OnRecord, Summary
-from cyca.workflows.loading import Hints, load_model
+from cyca.settings import STANDARD_STREAM, PathLike, Precision, Windows, parse_shard
+from cyca.workflows.folders import (
+    Job,
+    OnRecord,
+    Publish,
+    Record,
+    Summary,
+    check_output_folder,
+    log_summary,
+    write_folder,
+)
+from cyca.workflows.loading import Hints, load_model, load_segmenter
+
+Outcome = TypeVar("Outcome")
 
 
 def predict(
     ckpt: PathLike,
     src: PathLike | None = None,
+    out: PathLike | None = None,
     *,
+    overlay: bool = False,
+    windows: Windows = "auto",
     files_from: FilesFrom | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
@@ -35,90 +53,118 @@ def predict(
     range: str | None = None,
     key: str | None = None,
     device: str = "auto",
+    overwrite: bool = False,
     on_record: OnRecord | None = None,
     **hints: Unpack[Hints],
 ) -> Summary:
-    """Classify images. Each record goes to `on_record`, or without one to the summary's `records`."""
-    start, part, summary = time.monotonic(), parse_shard(shard), Summary(None)
-    on_record = on_record or summary.records.append
+    """Classify images, or write their masks under `out`.
+
+    Each record goes to `on_record`, or without one to the summary's `records`.
+    """
+    start, part, chosen, ckpt = time.monotonic(), parse_shard(shard), choose_device(device), as_path(ckpt)
+    source, target = (None if path is None else as_path(path) for path in (src, out))
+    records: list[Record] = []
+    on_record, segments = on_record or records.append, kind_of(ckpt) == "segmenter"
+    if segments and (target is None or STANDARD_STREAM in (src, out)):
+        raise UsageError(
+            f"{ckpt} is a segmenter. Name image files with --src, and a folder for their masks with --out."
+        )
+    if not segments and (target is not None or overlay):
+        raise UsageError(f"--out and --overlay are for a segmenter's masks, and {ckpt} is none. Use > classes.tsv.")
+    if target is not None:
+        check_output_folder(target, source)
     if src == STANDARD_STREAM:
         layout = Layout("images", Path(), [Item(STANDARD_STREAM, STANDARD_STREAM)])
     else:
-        layout = select(None if src is None else as_path(src), files_from, include, exclude)
-    predictor = _predictor(as_path(ckpt), None, device, precision, key, range, hints)
-    for path, reason in layout.unreadable:
-        summary.fail(path, reason, on_record)
-    for item, outcome in _classify(layout.items[part.number :: part.total], predictor):
-        if isinstance(outcome, CycaError):
-            summary.fail(item.path, outcome, on_record)
-        else:
-            on_record(
-                {"src": item.path, "label": predictor.card.classes[outcome[0]], "confidence": round(outcome[1], 6)}
-            )
-    summary.seconds = time.monotonic() - start
+        layout = select(source, files_from, include, exclude, without=target)
+    if ckpt.suffix.lower() == ".onnx":
+        predictor: Predictor = OnnxPredictor(ckpt)
+    elif segments:
+        checkpoint = load_segmenter(ckpt, layout.items, key=key, range=range, **hints)
+        predictor = predictor_for(checkpoint, chosen, precision, windows)
+    else:
+        predictor = predictor_for(load_model(ckpt, None, key=key, range=range, **hints), chosen, precision)
+    if target is None:
+        summary = _classify(layout, layout.items[part.number :: part.total], predictor, on_record)
+    else:
+        card = predictor.card.model_dump(mode="json")
+        settings = digest_of_bytes(json.dumps([digest_of_file(ckpt), card, key, precision, windows]).encode())
+        inputs = [str(ckpt), *(item.path for item in (*layout.items, *layout.companions))]
+        summary = write_folder(
+            layout,
+            [_mask_job(item, settings, overlay) for item in {item.path: item for item in layout.items}.values()],
+            OutputFolder(target, inputs),
+            lambda publish: _MaskWriting(predictor, publish),
+            label="Segmenting",
+            shard=part,
+            overwrite=overwrite,
+            on_record=on_record,
+            made=[(Item(str(ckpt), "classes.txt"), "".join(f"{name}\n" for name in card["classes"]).encode())],
+        )
+        log_summary(summary)
+    summary.records, summary.seconds = records, time.monotonic() - start
     return summary
 
 
-def evaluate(
-    ckpt: PathLike,
-    src: PathLike,
-    *,
-    files_from: FilesFrom | None = None,
-    include: Sequence[str] = (),
-    exclude: Sequence[str] = (),
-    shard: str | None = None,
-    precision: Precision = "auto",
-    range: str | None = None,
-    key: str | None = None,
-    device: str = "auto",
-    **hints: Unpack[Hints],
-) -> dict[str, Any]:
-    """Score a model on labelled images, and return what `--json` prints. Unreadable images are counted in `failed`."""
-    part, summary, src = parse_shard(shard), Summary(None), as_path(src)
-    items = labelled_items(select(src, files_from, include, exclude), src)
-    # These labels may be a target's, so stated preprocessing is taken as it is and not tuned on them.
-    told = hints.get("mean") is not None and hints.get("std") is not None
-    if told and hints.get("classes") is None:
-        hints["classes"] = sorted(class_names(items))
-    predictor = _predictor(as_path(ckpt), None if told else items, device, precision, key, range, hints)
-    classes, items = predictor.card.classes, items[part.number :: part.total]
-    confusion = np.zeros((len(classes), len(classes)), np.int64)
-    for truth, (item, outcome) in zip(class_indices(items, classes), _classify(items, predictor), strict=True):
-        if isinstance(outcome, CycaError):
-            summary.fail(item.path, outcome, lambda record: None)
+def _classify(layout: Layout, items: list[Item], predictor: Predictor, on_record: OnRecord) -> Summary:
+    summary, classes = Summary(None), predictor.card.classes
+    for path, reason in layout.unreadable:
+        summary.fail(path, reason, on_record)
+    for item, best in answers(items, predictor, lambda _, shares: (int(shares.argmax()), float(shares.max()))):
+        if isinstance(best, CycaError):
+            summary.fail(item.path, best, on_record)
         else:
-            confusion[truth, outcome[0]] += 1
-    if not confusion.any():
-        raise CycaError(f"--src: no image in {src} could be scored.")
-    counts = {"images": len(items) - len(summary.failed), "failed": len(summary.failed)}
-    return Classification().scores(confusion, classes) | counts | {"classes": classes, "confusion": confusion.tolist()}
+            on_record({"src": item.path, "label": classes[best[0]], "confidence": round(best[1], 6)})
+    return summary
 
 
-def _predictor(
-    ckpt: Path, known: list[Item] | None, device: str, precision: str, key: str | None, range: str | None, hints: Hints
-) -> Predictor:
-    chosen = choose_device(device)
-    if ckpt.suffix.lower() == ".onnx":
-        return OnnxPredictor(ckpt)
-    return TorchPredictor(load_model(ckpt, known, key=key, range=range, **hints), chosen, precision)
-
-
-class _Classifying:
+class _Answering(Generic[Outcome]):
     """The pipeline's stages."""
 
-    def __init__(self, predictor: Predictor) -> None:
-        self.predictor, self.device = predictor, predictor.device
+    def __init__(self, predictor: Predictor, conclude: Callable[[Item, np.ndarray], Outcome]) -> None:
+        self.predictor, self.device, self.conclude = predictor, predictor.device, conclude
         self.batch_size, self.run = predictor.batch_size, predictor.run
 
     def load(self, job: Item) -> Loaded[None]:
         return Loaded(self.predictor.prepare(decode(read_input(job.path)).pixels), None, None)
 
-    def finish(self, job: Item, context: None, result: np.ndarray) -> tuple[int, float]:
-        return int(result.argmax()), float(result.max())
+    def finish(self, job: Item, context: None, result: np.ndarray) -> Outcome:
+        return self.conclude(job, result)
 
 
-def _classify(items: list[Item], predictor: Predictor) -> Iterator[tuple[Item, tuple[int, float] | CycaError]]:
+def answers(
+    items: Sequence[Item], predictor: Predictor, conclude: Callable[[Item, np.ndarray], Outcome]
+) -> Iterator[tuple[Item, Outcome | CycaError]]:
+    """What `conclude` makes of the model's output for each image, in order."""
     with progress("Predicting", len(items)) as advance:
-        for done, outcome in enumerate(stream(items, _Classifying(predictor)), 1):
+        for done, outcome in enumerate(stream(items, _Answering(predictor, conclude)), 1):
             yield outcome
             advance(done)
+
+
+def _mask_job(item: Item, settings: str, overlay: bool) -> Job:
+    stem = os.path.splitext(item.relative)[0]
+    return Job(item, f"{stem}.png", settings, more=[Job(item, f"overlays/{stem}.jpg", settings)] * overlay)
+
+
+class _MaskWriting:
+    """The pipeline's stages."""
+
+    def __init__(self, predictor: Predictor, publish: Publish) -> None:
+        assert isinstance(predictor.card, SegmenterCard)
+        self.predictor, self.device, self.publish, self.card = predictor, predictor.device, publish, predictor.card
+        self.batch_size, self.run = predictor.batch_size, predictor.run
+
+    def load(self, job: Job) -> Loaded[tuple[np.ndarray, str]]:
+        data = read_input(job.item.path)
+        pixels = self.predictor.prepare(decode(data).pixels)
+        return Loaded(pixels, None, (pixels, digest_of_bytes(data)))
+
+    def finish(self, job: Job, context: tuple[np.ndarray, str], result: np.ndarray) -> dict[str, Any]:
+        pixels, digest = context
+        if pixels.dtype == np.uint16 and job.more:
+            pixels = np.interp(pixels, self.card.preprocessing.input_range or (0, 65_535), (0, 255)).astype(np.uint8)
+        for other in job.more:
+            self.publish(other, digest, encode(Picture(covered(pixels, result, self.card.colours)), "jpeg"))
+        self.publish(job, digest, encode_mask(result, self.card.colours))
+        return {}

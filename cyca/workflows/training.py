@@ -1,39 +1,39 @@
 """`cyca train model`: a task model from labelled images."""
 
 import logging
-from typing import Any, Unpack
+from typing import Any, Unpack, get_args
 
 import torch
 
 from cyca.data.sets import ImageSet, turn_in_class
 from cyca.methods.recipes import MODEL_RECIPES
 from cyca.reports import page
-from cyca.settings import PathLike
+from cyca.settings import ModelRecipe, PathLike
 from cyca.training.feeds import Feed
 from cyca.training.loop import seed_of
+from cyca.workflows.benches import Sources, open_bench
 from cyca.workflows.plans import TrainingOptions, make_plan
-from cyca.workflows.workbench import Sources, Workbench
 
 log = logging.getLogger(__name__)
-MOST_HELD_OUT = 1000
-LEAST_EPOCHS = 3
+MOST_HELD_OUT = {"classifier": 1000, "segmenter": 100}
 
 
 def train_model(src: Sources, out: PathLike, **options: Unpack[TrainingOptions]) -> dict[str, Any]:
     """Train a model, and return the summary that `--json` prints. `options` are the command's."""
-    plan = make_plan(out, options, list(MODEL_RECIPES))
-    bench, recipe = Workbench(plan, src), MODEL_RECIPES[plan.general.recipe]
+    plan = make_plan(out, options, get_args(ModelRecipe))
+    bench = open_bench(plan, src)
+    recipe = MODEL_RECIPES[bench.kind][plan.general.recipe]
     with bench.open_run(bench.identity("train model")) as run:
         if run.summary is not None:
             return run.summary if bench.ranks.leads else {}
         bench.load()
         settings = bench.settings(recipe, plan.source | plan.method)
-        images = bench.read(bench.items, bench.labels)
-        default_steps = max(settings.steps, LEAST_EPOCHS * len(images) // settings.batch_size)
+        images = bench.source_images()
+        default_steps = max(settings.steps, bench.least_epochs * len(images) // settings.batch_size)
         if options.get("dry_run"):
             return bench.dry_run(settings, default_steps)
         run.begin(default_steps, options.get("tensorboard", False))
-        images, held_out = _hold_out(images, plan.general.seed)
+        images, held_out = _hold_out(images, plan.general.seed, MOST_HELD_OUT[bench.kind])
         families = bench.families(run, images, recipe)
         (feed,) = bench.feeds([images], families)
         steps = bench.fit(recipe, settings, run.stage("source", plan.general.seed, plan.general.mixed_precision), feed)
@@ -66,9 +66,9 @@ def train_model(src: Sources, out: PathLike, **options: Unpack[TrainingOptions])
         return run.on_leader_alone(finish)
 
 
-def _hold_out(images: ImageSet, seed: int) -> tuple[ImageSet, ImageSet]:
+def _hold_out(images: ImageSet, seed: int, most: int) -> tuple[ImageSet, ImageSet]:
     """Every twentieth image of each class, so that a small class keeps all of its own."""
     order = torch.randperm(len(images), generator=torch.Generator().manual_seed(seed_of(seed, "held out")))
     held = turn_in_class(images.classes_of(order)) % 20 == 19
-    held &= held.cumsum(0) <= MOST_HELD_OUT
+    held &= held.cumsum(0) <= most
     return images.part(order[~held].sort().values), images.part(order[held])

@@ -8,73 +8,105 @@ from typing import Any
 
 import torch
 
-from cyca.checkpoints.format import ModelCard, ModelCheckpoint, build_model
-from cyca.data.labels import class_indices, class_names, labelled, listed
-from cyca.data.layout import Item
-from cyca.data.sets import ImageSet, digests_of, survey
-from cyca.errors import CycaError, UsageError
+from cyca.checkpoints.format import ModelCheckpoint, kind_of
+from cyca.data.layout import Item, Layout
+from cyca.data.sets import ImageSet, digests_of
+from cyca.errors import UsageError
 from cyca.files import as_path, check_not_input, digest_of_bytes, digest_of_file, run_folder
-from cyca.methods.head_fitting import refit_head
 from cyca.methods.recipes import Recipe
-from cyca.methods.style_check import safe_families
-from cyca.nets.backbones import DEFAULT_BACKBONE, architecture_named, input_size, usual_input
+from cyca.nets.backbones import DEFAULT_BACKBONE, Architecture, architecture_named, usual_input
 from cyca.nets.classifier import Classifier
-from cyca.nets.models import make_preprocessing
-from cyca.nets.small import Compact
-from cyca.settings import PathLike
-from cyca.tasks.classification import Classification
+from cyca.nets.models import Preprocessing, TaskModel, make_preprocessing
+from cyca.nets.pixels import Range
+from cyca.nets.small import Compact, Size
+from cyca.tasks.base import Task
 from cyca.training.augmentation import FAMILIES
 from cyca.training.config import Optimisation
-from cyca.training.feeds import Feed, feeds_for
+from cyca.training.feeds import Feed, cached
 from cyca.training.loop import Budget, Stage, seed_of, train
 from cyca.training.method import Method
 from cyca.training.ranks import Ranks
-from cyca.workflows.loading import Hints, load_model, stated_preprocessing
+from cyca.workflows.loading import Hints, stated_preprocessing
 from cyca.workflows.plans import Plan, checked
 from cyca.workflows.runs import Run
 
-log = logging.getLogger(__name__)
-Sources = PathLike | Sequence[PathLike]
-
 SMALL_SIDE = 64
-LARGE_MACS = 2e8
-HEAVY_MACS = 2.5e9  # a CPU has time for one view of each image
-TRAINED_GMACS = {"cpu": 0.85, "mps": 0.85, "cuda": 3.0}
+_SHAPES = {"classifier": "class folders, a list or a CSV", "segmenter": "images/ beside masks/"}
 
 
 class Workbench:
-    def __init__(self, plan: Plan, src: Sources) -> None:
+    """A subclass for each task fills in the methods that are left open here."""
+
+    kind: str
+    task: Task
+    least_epochs: int  # over the source, when no budget is given
+    feed_kind: type[Feed] = Feed
+    items: list[Item]
+
+    def __init__(self, plan: Plan, layouts: Sequence[tuple[Path, Layout]]) -> None:
         self.plan, self.general, self.options = plan, plan.general, plan.options
-        self.ranks, self.task = Ranks.join(self.options.get("device", "auto")), Classification()
+        self.ranks = Ranks.join(self.options.get("device", "auto"))
         if not self.ranks.leads:
             logging.getLogger("cyca").setLevel(logging.ERROR)
-        self.files = {
-            name: as_path(str(path)) for name in ("ckpt", "head", "weights") if (path := self.options.get(name))
-        }
+        given: dict[str, Any] = dict(self.options)
+        self.hints: Any = {name: given.get(name) for name in Hints.__annotations__} | {"arch": self.general.arch}
+        self.files = {name: as_path(given[name]) for name in ("ckpt", "head", "weights") if given.get(name)}
         check_not_input(plan.out, *self.files.values())
         for name, path in self.files.items():
             if not path.is_file():
                 raise UsageError(f"--{name}: {path} is not a file.")
             if path.resolve().is_relative_to(run_folder(plan.out).resolve()):
                 raise UsageError(f"--{name}: {path} lies among this run's own side files. Choose another --out.")
+        if "ckpt" in self.files and (kind := kind_of(self.files["ckpt"])) not in (self.kind, "generator"):
+            raise UsageError(
+                f"--src suits a {self.kind}, but {self.files['ckpt']} is none. A {kind} needs {_SHAPES[kind]}."
+            )
         if unknown := set(self.general.augmentations or ()) - set(FAMILIES):
             raise UsageError(f"--config: there is no augmentation {min(unknown)!r}. Choose from {', '.join(FAMILIES)}.")
-        folders = [src] if isinstance(src, str | Path) else list(src)  # type: ignore[arg-type]
-        self.items = [item for folder in folders for item in labelled(as_path(folder), self.options.get("exclude", ()))]
-        self._source_digests = digests_of([item.path for item in self.items])
+        labels = self.take_in(layouts)
+        self._source = digest_of_bytes(json.dumps([digests_of([item.path for item in self.items]), labels]).encode())
+
+    def take_in(self, layouts: Sequence[tuple[Path, Layout]]) -> list[object]:
+        """Set `items`, and return what stands for their labels in the run's identity."""
+        raise NotImplementedError
+
+    def checkpoint_at(self, path: Path) -> ModelCheckpoint:
+        raise NotImplementedError
+
+    def new_checkpoint(self) -> ModelCheckpoint:
+        raise NotImplementedError
+
+    def settle(self, head_may_do: bool) -> None:
+        """Match the source's labels to the model's classes, and freeze what is too slow to train."""
+        raise NotImplementedError
+
+    def defaults(self, recipe: Recipe) -> dict[str, object]:
+        raise NotImplementedError
+
+    def source_images(self) -> ImageSet:
+        raise NotImplementedError
+
+    def check_families(self, source: ImageSet) -> list[str]:
+        raise NotImplementedError
+
+    def target_items(self, layout: Layout) -> list[Item]:
+        return layout.items
+
+    def aim_at(self, targets: Sequence[Item]) -> None:
+        """Note in the model what kind of files it will be given from now on."""
 
     def identity(self, command: str, **more: object) -> dict[str, Any]:
         """All that decides the result, apart from the budget."""
-        labels = [item.label for item in self.items]
         flags: dict[str, Any] = dict(self.options)
         return {
             "command": command,
-            "--src": digest_of_bytes(json.dumps([self._source_digests, labels]).encode()),
+            "--src": self._source,
             **{
                 f"--{name}": digest_of_file(self.files[name]) if name in self.files else None
                 for name in ("ckpt", "head", "weights")
             },
             **{f"--{name}": flags.get(name) for name in ("classes", "size", "mean", "std", "range", "key")},
+            "--ignore": list(flags.get("ignore") or ()) or None,
             **{f"--{name}": getattr(self.general, name) for name in ("recipe", "arch", "seed")},
             "--config": [
                 self.general.model_dump(exclude={"recipe", "arch", "seed", "steps", "time"}, exclude_defaults=True),
@@ -85,55 +117,40 @@ class Workbench:
         }
 
     def load(self, head_may_do: bool = False) -> None:
-        """Load or make the model, and freeze what is too slow to train."""
+        """Load or make the model."""
         torch.manual_seed(seed_of(self.general.seed, "weights"))
-        given: dict[str, Any] = dict(self.options)
-        hints: Any = {name: given.get(name) for name in Hints.__annotations__} | {"arch": self.general.arch}
-        if "ckpt" in self.files:
-            self.checkpoint = load_model(
-                self.files["ckpt"], self.items, key=given.get("key"), range=given.get("range"), **hints
-            )
-        else:
-            self.checkpoint = self._new_model(hints)
-        model, card = self.checkpoint.network, self.checkpoint.card
-        self.labels = torch.tensor(class_indices(self.items, card.classes))
-        if missing := [
-            name for index, name in enumerate(card.classes) if index not in set(self.labels.unique().tolist())
-        ]:
-            raise CycaError(f"--src has no images of {listed(missing)}, so the model would forget them. Add some.")
-        for_photos = min(card.preprocessing.size) > SMALL_SIDE or model.macs() > LARGE_MACS
-        has_weights = self.general.pretrained or "ckpt" in self.files
-        self.large = card.architecture.library != "cyca" and for_photos and has_weights
-        trained = self.general.trained_gmacs
-        if trained is None and self.large:
-            too_slow = self.ranks.device.type == "cpu" and head_may_do and model.macs() > HEAVY_MACS
-            trained = 0 if too_slow else TRAINED_GMACS[self.ranks.device.type]
-        if trained is not None:
-            model.freeze(1e9 * trained)
-        self.model = model.to(self.ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    def _new_model(self, hints: Hints) -> ModelCheckpoint:
-        classes = class_names(self.items)
-        if len(classes) < 2:
-            raise CycaError(f"--src has the one class {classes[0]!r}. A classifier needs two or more.")
-        if hints.get("classes") or hints.get("head"):
+        if "ckpt" not in self.files and (self.hints.get("classes") or self.hints.get("head")):
             raise UsageError("--classes and --head describe a --ckpt. Without one, classes are named by --src.")
-        native, levels = survey(self.items)
+        self.checkpoint = self.checkpoint_at(self.files["ckpt"]) if "ckpt" in self.files else self.new_checkpoint()
+        has_weights = self.general.pretrained or "ckpt" in self.files
+        self.is_pretrained = self.checkpoint.card.architecture.library != "cyca" and has_weights
+        self.settle(head_may_do)
+        self.model = self.on_device(self.checkpoint.network)
+
+    def on_device(self, model: TaskModel) -> TaskModel:
+        return model.to(self.ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def architecture_for(self, native: Size) -> Architecture:
         architecture = architecture_named(
             self.general.arch or ("compact" if max(native) <= SMALL_SIDE else DEFAULT_BACKBONE)
         )
-        channels, _, mean, std = usual_input(architecture)
-        stated = stated_preprocessing(hints, self.options.get("range"))
-        usual = {"size": input_size(architecture, native), "mean": mean, "std": std, "input_range": levels}
-        card = ModelCard(
-            architecture=architecture, preprocessing=make_preprocessing(channels, **(usual | stated)), classes=classes
-        )
         if "weights" in self.files and architecture.library == "cyca":
             raise UsageError(f"--weights is for a timm backbone, and {architecture} is none. Name one with --arch.")
-        return ModelCheckpoint(build_model(card, self.files.get("weights", self.general.pretrained)), card)
+        return architecture
+
+    def preprocessing_for(self, architecture: Architecture, size: Size, levels: Range | None) -> Preprocessing:
+        channels, _, mean, std = usual_input(architecture)
+        usual = {"size": size, "mean": mean, "std": std, "input_range": levels}
+        return make_preprocessing(channels, **(usual | stated_preprocessing(self.hints, self.options.get("range"))))
+
+    def small_probe(self, size: Size) -> TaskModel:
+        card = self.checkpoint.card
+        torch.manual_seed(seed_of(self.general.seed, "probe"))
+        neutral = make_preprocessing(card.preprocessing.channels, size=size, mean=[0.5], std=[0.5])
+        return self.on_device(Classifier(Compact(len(card.classes), neutral.channels, size), neutral))
 
     def settings(self, recipe: Recipe, overrides: dict[str, Any]) -> Any:
-        settings = checked(recipe.settings, recipe.defaults(self.large) | overrides)
+        settings = checked(recipe.settings, self.defaults(recipe) | overrides)
         self.ranks.share(torch.arange(settings.batch_size))
         return settings
 
@@ -150,28 +167,18 @@ class Workbench:
         every = self.general.model_dump() | settings.model_dump() | {"steps": steps}
         return self.describe() | {"preprocessing": self.checkpoint.card.preprocessing.model_dump(), "settings": every}
 
-    def families(self, run: Run, source: ImageSet, recipe: Recipe) -> list[str]:
-        if self.general.augmentations is not None or not recipe.augments or self.model.trains_head_alone:
+    def families(self, run: Run, source: ImageSet, *recipes: Recipe) -> list[str]:
+        if self.general.augmentations is not None or not any(recipe.augments for recipe in recipes):
             return self.general.augmentations or []
-        return run.once("augmentations", lambda: self._check_families(source))
-
-    def _check_families(self, source: ImageSet) -> list[str]:
-        probe, preprocessing = self.model, self.checkpoint.card.preprocessing
-        if not self.large:
-            torch.manual_seed(seed_of(self.general.seed, "probe"))
-            network = Compact(len(self.checkpoint.card.classes), preprocessing.channels, preprocessing.size)
-            neutral = make_preprocessing(preprocessing.channels, size=preprocessing.size, mean=[0.5], std=[0.5])
-            probe = Classifier(network, neutral).to(self.ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        return safe_families(source, probe, self.large, self.general.seed)
+        return run.once("augmentations", lambda: self.check_families(source))
 
     def feeds(self, sets: Sequence[ImageSet], families: Sequence[str]) -> list[Feed]:
-        return feeds_for(sets, self.model, self.task, families, self.general.mixed_precision, self.general.seed)
+        mixed = self.general.mixed_precision
+        return cached([self.feed_kind(one, self.model, self.task, families, mixed) for one in sets], self.general.seed)
 
     def fit(self, recipe: Recipe, settings: Optimisation, stage: Stage, *feeds: Feed) -> int:
         """Train the model through one stage, and leave it with the result. Returns the number of steps."""
         torch.manual_seed(seed_of(stage.seed, stage.name))
-        if self.large and len(feeds) == 1 and "ckpt" not in self.files:
-            refit_head(self.model, feeds[0])  # a random head would send noise into the pretrained layers
         method: Method = recipe.method(self.model, *feeds, settings)
         steps = train(method, stage).step
         if method.average is not None:

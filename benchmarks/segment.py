@@ -1,0 +1,124 @@
+"""Segmentation: mIoU of each recipe, the speed of `predict`, and memory on a folder of GTA5's size."""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from common import CYCA, header, row, run_timed, summary_of
+from PIL import Image
+
+import cyca
+from cyca.checkpoints.format import load_own_model
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("data", type=Path, help="holds streets/{carla,camvid_train,camvid_test} and gta5")
+parser.add_argument("parts", nargs="+", help="recipes of adapt, target (train on its masks), predict or memory")
+parser.add_argument("--arch")
+parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+parser.add_argument("--jobs", type=int, default=1, help="runs at once; times only mean something at 1")
+parser.add_argument("--work", type=Path, help="keep the runs here, so that the benchmark can resume")
+parser.add_argument("--links", type=int, nargs="+", default=[2500, 25_000])
+args = parser.parse_args()
+source, target, test = (args.data / "streets" / name for name in ("carla", "camvid_train", "camvid_test"))
+arch = ["--arch", args.arch] * bool(args.arch)
+
+
+def output(recipe: str, seed: int) -> Path:
+    return work / f"{args.arch or 'default'}-{recipe}-{seed}.safetensors"
+
+
+def run(recipe: str, seed: int) -> dict:
+    out = output(recipe, seed)
+    if not out.with_suffix(".json").exists():
+        adapting = ["adapt", "--src", source, "--tgt", target / "images", "--recipe", recipe]
+        command = ["train", "model", "--src", target] if recipe == "target" else adapting
+        summary = summary_of(*command, "--out", out, "--seed", seed, *arch)
+        before = out if recipe == "target" else f"{out}.run/source.safetensors"
+        summary |= {name: 100 * cyca.evaluate(one, test)["miou"] for name, one in (("before", before), ("after", out))}
+        out.with_suffix(".json").write_text(json.dumps(summary))
+    return json.loads(out.with_suffix(".json").read_text())
+
+
+def accuracy(recipes: list[str]) -> None:
+    with ThreadPoolExecutor(args.jobs) as pool:
+        futures = {recipe: [pool.submit(run, recipe, seed) for seed in args.seeds] for recipe in recipes}
+        header("mIoU, %", ["recipe", "source only", "result", "each seed", "source kept", "seconds"])
+        for recipe, pending in futures.items():
+            runs = [future.result() for future in pending]
+            means = (f"{statistics.mean(one[name] for one in runs):.1f}" for name in ("before", "after"))
+            each, kept = (
+                " ".join(f"{one['after']:.1f}" for one in runs),
+                sum(one.get("chosen") == "source" for one in runs),
+            )
+            row(recipe, *means, each, kept, f"{max(one['seconds'] for one in runs):.0f}")
+
+
+@torch.no_grad()
+def plain_loop(ckpt: Path, folder: Path, out: Path) -> None:
+    """One image at a time, eager float32, with Pillow."""
+    model = load_own_model(ckpt).network
+    out.mkdir()
+    for path in sorted(folder.iterdir()):
+        pixels = torch.from_numpy(np.array(Image.open(path).convert("RGB")))[None]
+        logits = torch.nn.functional.interpolate(
+            model(model.preprocessing.to_unit(pixels)), pixels.shape[1:3], mode="bilinear"
+        )
+        Image.fromarray(logits.argmax(1)[0].byte().numpy()).save(out / f"{path.stem}.png")
+
+
+def links(folder: Path, count: int, *parts: str) -> Path:
+    for part in parts:
+        files = sorted((args.data / "gta5" / part).resolve().iterdir())
+        (folder / part).mkdir(parents=True)
+        for index in range(count):
+            (folder / part / f"{index:05}.png").symlink_to(files[index % len(files)])
+    return folder
+
+
+def predict() -> None:
+    ckpt = output("default", args.seeds[0])
+    header("predict through the Python API, images a second", ["folder", "plain loop", "cyca", "ratio", "same pixels"])
+    with tempfile.TemporaryDirectory() as name:
+        folders = {"480x360": test / "images", "full HD": links(Path(name, "hd"), 24, "images") / "images"}
+        cyca.predict(ckpt, next(folders["480x360"].iterdir()), Path(name, "warm"))
+        for label, folder in folders.items():
+            plain, ours, times = Path(name, f"{label} plain"), Path(name, f"{label} ours"), []
+            for function, out in (plain_loop, plain), (cyca.predict, ours):
+                start = time.perf_counter()
+                function(ckpt, folder, out)
+                times.append(time.perf_counter() - start)
+            same = [np.mean(np.asarray(Image.open(one)) == Image.open(ours / one.name)) for one in plain.iterdir()]
+            row(
+                label,
+                *(f"{len(same) / one:.2f}" for one in times),
+                f"{times[0] / times[1]:.1f}x",
+                f"{np.mean(same):.2%}",
+            )
+
+
+def memory() -> None:
+    header("train model on links to full-HD frames", ["frames", "seconds", "peak GiB", "MB on disk"])
+    for count in args.links:
+        with tempfile.TemporaryDirectory() as name:
+            src, out = links(Path(name, "gta5"), count, "images", "labels"), Path(name, "out/model.safetensors")
+            seconds, peak = run_timed([*CYCA, "train", "model", "-q", "--src", src, "--out", out, "--steps", 50, *arch])
+            size = sum(path.stat().st_size for path in out.parent.rglob("*"))
+            row(count, f"{seconds:.0f}", f"{peak:.2f}", f"{size / 1e6:.0f}")
+
+
+with tempfile.TemporaryDirectory() as temporary:
+    work, others = args.work or Path(temporary), {"predict": predict, "memory": memory}
+    work.mkdir(parents=True, exist_ok=True)
+    if recipes := [part for part in args.parts if part not in others]:
+        accuracy(recipes)
+    if "predict" in args.parts and not output("default", args.seeds[0]).exists():
+        sys.exit("predict times the default recipe's model. Add that part.")
+    for part in [part for part in args.parts if part in others]:
+        others[part]()

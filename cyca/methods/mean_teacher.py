@@ -1,0 +1,76 @@
+"""The default way to adapt a segmenter: a moving average of the model labels the target for the model itself."""
+
+import torch
+from torch import Tensor
+
+from cyca.methods.adda import Adversary
+from cyca.nets.models import TaskModel
+from cyca.tasks.segmentation import IGNORED, sampled
+from cyca.training.config import MeanTeacher as Settings
+from cyca.training.feeds import Feed
+from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, adam, model_groups
+
+
+class MeanTeacher(Method):
+    def __init__(self, model: TaskModel, source: Feed, target: Feed, settings: Settings) -> None:
+        super().__init__()
+        self.model, self.source, self.target, self.settings = model, source, target, settings
+        self.adversary = Adversary(source.read(model, torch.arange(1))[1].shape[1], settings, source.device)
+        self.average = Average(model, settings.average_decay)
+        groups = model_groups(model, settings.learning_rate, settings.encoder_share)
+        self.optimisers = [adam(groups, settings.weight_decay), self.adversary.optimiser]
+
+    def prepare(self, step: int, progress: float) -> None:
+        self.source.turn_to(step)
+        self.target.turn_to(step)
+
+    def fetch(self, draw: Draw) -> Batch:
+        size = self.settings.batch_size
+        xs, ys = self.source.take(draw(self.source.weights(self.settings.balance), size), "strong")
+        xt, yt = self.target.take(draw(self.target.weights(0), size), "weak")
+        return {"xs": xs, "ys": ys, "xt": xt, "yt": yt}
+
+    def step(self, batch: Batch, progress: Tensor, update: Update) -> Losses:
+        assert self.average is not None
+        settings, task = self.settings, self.source.task
+        xs, ys = self.source.prepare(batch["xs"], batch["ys"], "strong")
+        xt, _ = self.target.prepare(batch["xt"], batch["yt"], "weak")
+        with torch.no_grad():
+            confidence, guesses = self.average.network.late(xt)[1].softmax(1).max(1)
+            guesses = torch.where(confidence >= settings.confidence, guesses, IGNORED).byte()
+            xs = _towards(xs, xt, settings.matching) if settings.matching else xs
+            mixed, guesses = _pasted(xs, ys, xt, guesses, settings.mixing) if settings.mixing else (xt, guesses)
+        source, target = self.model.late(torch.cat([xs, self.target.disturb(mixed)]))[1].chunk(2)
+        losses = {
+            "task": task.loss(source, ys, settings.smoothing, settings.balance),
+            "consistency": task.loss(target, guesses, 0.0, settings.target_balance),
+        }
+        # Until the matched source has mended the teacher's grossest mistakes, its guesses would only set them fast.
+        total = losses["task"] + settings.consistency * (progress >= settings.source_first) * losses["consistency"]
+        if settings.alignment:
+            source, target = self.adversary.some_of(source), self.adversary.some_of(target)
+            losses["discriminator"], accuracy = self.adversary.learn(source, target, update)
+            losses |= {"alignment": self.adversary.fool(source, target), "discriminator accuracy": accuracy}
+            total = total + settings.alignment * (accuracy >= settings.gate) * losses["alignment"]
+        update(total, self.optimisers[0])
+        return losses
+
+
+def _towards(xs: Tensor, xt: Tensor, reach: float) -> Tensor:
+    """Each source image moves a random part of the way to the target's mean and deviation, channel by channel."""
+    (spread, mean), (wanted_spread, wanted_mean) = (
+        torch.std_mean(x[:, :, ::2, ::2].float(), (0, 2, 3), keepdim=True) for x in (xs, xt)
+    )
+    part = (reach * torch.rand(len(xs), 1, 1, 1, device=xs.device)).clamp(max=1)
+    gain = ((wanted_spread + 1e-3) / (spread + 1e-3)) ** part
+    return torch.addcmul((torch.lerp(mean, wanted_mean, part) - gain * mean).to(xs.dtype), xs, gain.to(xs.dtype))
+
+
+def _pasted(xs: Tensor, ys: Tensor, xt: Tensor, yt: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    """ClassMix (Olsson et al., 2021): a random share of each source image's classes is pasted on a target image."""
+    chosen = torch.rand(len(ys), IGNORED + 1, device=ys.device) < share
+    chosen[:, IGNORED] = False
+    cells = sampled(ys, xs.shape[2:])
+    pasted = chosen.gather(1, cells.flatten(1).long()).view_as(cells)
+    labels = torch.where(sampled(pasted, yt.shape[1:]).bool(), sampled(ys, yt.shape[1:]), yt)
+    return torch.where(pasted[:, None], xs, xt), labels

@@ -1,0 +1,76 @@
+"""A segmenter on images of any size. Inference and the ONNX graph share this, so sizes may be symbolic.
+
+The network only ever sees its own size. An image like the frames that it knows is one window. A much larger or longer
+one is taken for a mosaic at those frames' scale, and is cut into overlapping windows whose middles are joined.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cyca.nets.decoder import resized
+from cyca.nets.models import Preprocessing
+from cyca.nets.small import Size
+from cyca.settings import Windows
+
+MOST_AREA, MOST_STRETCH = 13, 2  # of one window, against a known frame
+FLOATS_AT_ONCE = 2**26
+
+
+def window_counts(height: Any, width: Any, frame: Size, windows: Windows) -> tuple[Any, Any]:
+    """Windows overlap by a quarter."""
+    excess = torch.sym_max(height * width - MOST_AREA * frame[0] * frame[1], 0)
+    for one, other in (height * frame[1], width * frame[0]), (width * frame[0], height * frame[1]):
+        excess += torch.sym_max(one - MOST_STRETCH * other, 0)
+    cut = torch.sym_min(excess, 1) if windows == "auto" else int(windows == "always")
+    rows, columns = (
+        1 + cut * torch.sym_max((8 * side + known) // (6 * known) - 1, 0)
+        for side, known in zip((height, width), frame, strict=True)
+    )
+    return rows, columns
+
+
+def logits_of(
+    pixels: Tensor, network: Callable[[Tensor], Tensor], preprocessing: Preprocessing, counts: tuple[Any, Any]
+) -> Tensor:
+    """An NHWC batch's logits, at some lower resolution."""
+    (rows, columns), (height, width) = counts, preprocessing.size
+    down, across = height * 3 // 4, width * 3 // 4
+    x = preprocessing.to_unit(pixels, (height + (rows - 1) * down, width + (columns - 1) * across))
+    if isinstance(rows * columns, int) and rows * columns == 1:
+        return network(x)
+    for axis, count, side, step in (3, columns, width, across), (2, rows, height, down):
+        starts = torch.arange(count, device=x.device)[:, None] * step
+        x = x.index_select(axis, (starts + torch.arange(side, device=x.device)).flatten())
+    x = x.reshape(-1, x.shape[1], rows, height, columns, width).permute(0, 2, 4, 1, 3, 5)
+    logits = network(x.reshape(-1, preprocessing.channels, height, width))
+    _, classes, high, wide = logits.shape
+    logits = logits.reshape(-1, rows, columns, classes, high, wide).permute(0, 3, 1, 4, 2, 5)
+    logits = logits.reshape(-1, classes, rows * high, columns * wide)
+    for axis, count, cells, step in (2, rows, high, down * high / height), (3, columns, wide, across * wide / width):
+        logits = logits.index_select(axis, _middles(count, cells, step, x.device))
+    return logits
+
+
+def _middles(count: Any, cells: int, step: float, device: torch.device) -> Tensor:
+    """For each cell of the whole, its place in the window whose middle is nearest. Windows start `step` cells apart."""
+    total = cells + (count - 1) * round(step)
+    last = torch.full((), count - 1, dtype=torch.float32, device=device)
+    position = (torch.arange(total, device=device) + 0.5) * ((cells + last * step) / (cells + last * round(step)))
+    window = torch.minimum(((position - cells / 2) / step).round().clamp(min=0), last)
+    return (window * cells + (position - window * step).floor().clamp(0, cells - 1)).long()
+
+
+def mask_of(logits: Tensor, size: Size) -> Tensor:
+    """NHW uint8: the best class at full size. Only classes that win nearby are looked at, so memory stays small."""
+    winners = logits.max(1).indices.flatten().bincount().nonzero()[:, 0]
+    best = mask = torch.empty(0)
+    for chunk in winners.split(max(FLOATS_AT_ONCE // (len(logits) * size[0] * size[1]), 1)):
+        scores, places = resized(logits[:, chunk].contiguous(memory_format=torch.channels_last), size).max(1)
+        if len(mask):
+            mask, best = torch.where(scores > best, chunk.byte()[places], mask), torch.maximum(scores, best)
+        else:
+            mask, best = chunk.byte()[places], scores
+    return mask

@@ -1,0 +1,57 @@
+"""One class for each pixel."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+IGNORED = 255
+RARE = 1e-3  # classes with a smaller share of a batch count alike
+
+
+def sampled(labels: Tensor, size: tuple[int, ...]) -> Tensor:
+    """NHW labels at another size. Each is one of the originals: ids are never blended."""
+    return F.interpolate(labels[:, None].byte(), tuple(size), mode="nearest-exact")[:, 0]
+
+
+def class_shares(labels: Tensor) -> Tensor:
+    """[N, 256]: how much of each image each value covers."""
+    flat = labels.flatten(1).long()
+    counts = torch.zeros(len(flat), IGNORED + 1, device=flat.device)
+    return counts.scatter_add_(1, flat, torch.ones_like(flat, dtype=counts.dtype)) / flat.shape[1]
+
+
+class Segmentation:
+    score = "miou"
+
+    def loss(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0, balance: float = 0.0) -> Tensor:
+        """Each class weighs its share of the batch to the power of -`balance`. With nothing labelled, it is 0."""
+        labels = sampled(labels, logits.shape[2:]).long()
+        shares = class_shares(labels).mean(0)[: logits.shape[1]]
+        weights = (shares + RARE) ** -balance
+        rows = logits.permute(0, 2, 3, 1).flatten(0, 2)
+        total = F.cross_entropy(
+            rows, labels.flatten(), weights, ignore_index=IGNORED, reduction="sum", label_smoothing=smoothing
+        )
+        return total / (weights * shares * len(rows)).sum().clamp(min=1e-6)
+
+    def follow(self, labels: Tensor, grid: Tensor) -> Tensor:
+        if labels.ndim == 1:  # unlabelled images
+            return labels
+        return F.grid_sample(labels[:, None].float(), grid, "nearest", "border", False)[:, 0].byte()
+
+    def answers(self, logits: Tensor, labels: Tensor) -> Tensor:
+        logits = logits.contiguous(memory_format=torch.channels_last)
+        return F.interpolate(logits, labels.shape[1:], mode="bilinear").max(1).indices
+
+    def scores(self, confusion: np.ndarray, classes: list[str]) -> dict[str, Any]:
+        """A class that is neither in the masks nor predicted has no IoU, and is left out of the mean."""
+        hits, unions = confusion.diagonal(), confusion.sum(0) + confusion.sum(1) - confusion.diagonal()
+        per_class = {name: float(hits[c] / unions[c]) for c, name in enumerate(classes) if unions[c]}
+        return {
+            "miou": float(np.mean(list(per_class.values()) or 0)),
+            "pixel_accuracy": float(hits.sum() / max(confusion.sum(), 1)),
+            "per_class": per_class,
+        }

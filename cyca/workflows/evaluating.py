@@ -1,0 +1,100 @@
+"""`cyca eval`: scores from one confusion matrix."""
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+
+from cyca.checkpoints.format import SegmenterCard, kind_of
+from cyca.data.labels import class_indices, class_names, labelled_items
+from cyca.data.layout import Item
+from cyca.data.masks import Masks, has_masks, one_split
+from cyca.data.selection import FilesFrom, select
+from cyca.devices import choose_device
+from cyca.errors import CycaError, UsageError
+from cyca.files import as_path
+from cyca.inference.predictors import OnnxPredictor, Predictor, predictor_for
+from cyca.settings import PathLike, Precision, Windows, parse_shard
+from cyca.tasks.base import Task, confusion_matrix
+from cyca.tasks.classification import Classification
+from cyca.tasks.segmentation import Segmentation, sampled
+from cyca.workflows.folders import Summary
+from cyca.workflows.loading import Hints, load_model, load_segmenter
+from cyca.workflows.predicting import answers
+
+
+def evaluate(
+    ckpt: PathLike,
+    src: PathLike,
+    *,
+    ignore: Sequence[str | int] = (),
+    windows: Windows = "auto",
+    files_from: FilesFrom | None = None,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    shard: str | None = None,
+    precision: Precision = "auto",
+    range: str | None = None,
+    key: str | None = None,
+    device: str = "auto",
+    **hints: Unpack[Hints],
+) -> dict[str, Any]:
+    """Score a model on labelled images, and return what `--json` prints. Unreadable images are counted in `failed`."""
+    part, chosen, ckpt, src = parse_shard(shard), choose_device(device), as_path(ckpt), as_path(src)
+    layout, ignored = select(src, files_from, include, exclude), list(map(str, ignore))
+    exported = OnnxPredictor(ckpt) if ckpt.suffix.lower() == ".onnx" else None
+    if kind_of(ckpt) != "segmenter":
+        if has_masks(layout) and not any(item.label for item in layout.items):
+            raise UsageError(
+                f"--src: {src} has masks, but {ckpt} is no segmenter. Give class folders, a list or a CSV."
+            )
+        items = labelled_items(layout, src)
+        # These labels may be a target's, so stated preprocessing is taken as it is and not tuned on them.
+        told = hints.get("mean") is not None and hints.get("std") is not None
+        if told and hints.get("classes") is None:
+            hints["classes"] = sorted(class_names(items))
+        predictor = exported or predictor_for(
+            load_model(ckpt, None if told else items, key=key, range=range, **hints), chosen, precision
+        )
+        return _score_classes(items[part.number :: part.total], predictor)
+    if not has_masks(layout):
+        raise UsageError(f"--src: {src} has no masks to score a segmenter on. Name a folder with images/ and masks/.")
+    masks = Masks([one_split(layout, "--src", "val", "test")])
+    masks.check_files()
+    if exported is None:
+        checkpoint = load_segmenter(ckpt, masks, ignored, calibrate=False, key=key, range=range, **hints)
+    else:
+        assert isinstance(exported.card, SegmenterCard)
+        masks.interpret([*exported.card.ignore, *ignored], exported.card.classes).check()
+    predictor = exported or predictor_for(checkpoint, chosen, precision, windows)
+    return _score_masks(masks.items[part.number :: part.total], masks, predictor)
+
+
+def _score_classes(items: list[Item], predictor: Predictor) -> dict[str, Any]:
+    truths = dict(zip(items, class_indices(items, predictor.card.classes), strict=True))
+    return _score(items, predictor, Classification(), lambda item, shares: ((truths[item], shares.argmax()), 1))
+
+
+def _score_masks(items: list[Item], masks: Masks, predictor: Predictor) -> dict[str, Any]:
+    def compare(item: Item, mask: np.ndarray) -> tuple[object, np.ndarray]:
+        truth, answer = torch.from_numpy(masks.read(item))[None], torch.from_numpy(mask)[None]
+        answer = answer if answer.shape == truth.shape else sampled(answer, truth.shape[1:])
+        return ..., confusion_matrix(truth, answer, len(masks.classes))
+
+    return _score(items, predictor, Segmentation(), compare)
+
+
+def _score(items: list[Item], predictor: Predictor, task: Task, compare: Any) -> dict[str, Any]:
+    """`compare` says where in the confusion matrix an image adds what."""
+    classes, summary = predictor.card.classes, Summary(None)
+    confusion = np.zeros((len(classes), len(classes)), np.int64)
+    for item, outcome in answers(items, predictor, compare):
+        if isinstance(outcome, CycaError):
+            summary.fail(item.path, outcome, lambda record: None)
+        else:
+            confusion[outcome[0]] += outcome[1]
+    if not confusion.any():
+        raise CycaError("--src: no image could be scored.")
+    counts = {"images": len(items) - len(summary.failed), "failed": len(summary.failed)}
+    return task.scores(confusion, classes) | counts | {"classes": classes, "confusion": confusion.tolist()}

@@ -1,0 +1,189 @@
+"""Segmentation through `train model`, `adapt`, `eval`, `predict` and `export`."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+import torchvision
+from helpers import ROOT, bars, cyca, files, load, records, report, same_weights, save, scenes, snapshot, weights, write
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from cyca.data import sets
+from cyca.nets import windows
+from cyca.nets.models import Preprocessing
+from cyca.training import feeds
+
+QUICK = 'augmentations = ["zoom", "flip", "tone"]\nbatch_size = 4\n'
+
+
+def train(*more, out="m.safetensors", steps=2, config=QUICK, src="src"):
+    return report(
+        "train", "model", "--src", src, "--out", out, "--steps", steps, "--config", write("c.toml", config), *more
+    )
+
+
+def adapt(ckpt, *more, tgt="tgt", out="a.safetensors", steps=60, config=QUICK):
+    command = "adapt", "--src", "src", "--tgt", tgt, "--ckpt", ckpt, "--out", out, "--steps", steps
+    return report(*command, "--config", write("c.toml", config), *more)
+
+
+def miou(ckpt, src):
+    return report("eval", "--ckpt", ckpt, "--src", src)["miou"]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("segmenter")
+    command = (
+        "train",
+        "model",
+        "--src",
+        scenes(folder / "src"),
+        "--steps",
+        150,
+        "--config",
+        write(folder / "c.toml", QUICK),
+    )
+    cyca(*command, "--out", folder / "m.safetensors")
+    return folder / "m.safetensors"
+
+
+def test_eval_counts_the_masks_that_predict_writes(trained):
+    scenes("test", 4, seed=1), scenes("test", 1, size=(45, 70), seed=2, prefix="deep/")
+    before = snapshot("test")
+    lines = records(cyca("predict", "--ckpt", trained, "--src", "test", "--out", "out", "--overlay", "--json"))
+    assert [line["out"] for line in lines] == [f"out/images/{name}.png" for name in (0, 1, 2, 3, "deep/0")]
+    assert len(files("out")) == 11 and snapshot("test") == before
+    assert Image.open("out/images/0.png").mode == "P" and load("out/overlays/images/deep/0.jpg").shape == (45, 70, 3)
+    truth, answer = (
+        np.concatenate([load(f"{top}/{name}").ravel() for name in files("test/masks")])
+        for top in ("test/masks", "out/images")
+    )
+    scores, known = report("eval", "--ckpt", trained, "--src", "test"), truth != 255
+    ious = [((truth == c) & (answer == c)).sum() / (((truth == c) | (answer == c)) & known).sum() for c in range(3)]
+    assert list(scores["per_class"].values()) == pytest.approx(ious) and scores["miou"] == pytest.approx(np.mean(ious))
+    assert scores["pixel_accuracy"] == pytest.approx((truth == answer)[known].mean()) and scores["miou"] > 0.8
+    Path("out/overlays/images/1.jpg").unlink()
+    assert "1 image written" in cyca("predict", "--ckpt", trained, "--src", "test", "--out", "out", "--overlay").stderr
+
+
+def test_a_mosaic_is_segmented_in_windows_by_cyca_and_by_the_onnx_file(trained):
+    scenes("tiles", 30, seed=3)
+    for part in "images", "masks":
+        tiles = [load(f"tiles/{part}/{index}.png") for index in range(30)]
+        save(f"big/{part}/0.png", np.vstack([np.hstack(tiles[row::5]) for row in range(5)])[:-3, :-5])
+    assert miou(trained, "big") > 0.7 > report("eval", "--ckpt", trained, "--src", "big", "--windows", "never")["miou"]
+    cyca("export", "--ckpt", trained, "--out", "m.onnx")
+    session = onnxruntime.InferenceSession("m.onnx")
+    for name in "big/images/0.png", "tiles/images/0.png", save("tiny.png", load("big/images/0.png")[:1, :7]):
+        mask = records(
+            cyca("predict", "--ckpt", trained, "--src", name, "--out", Path(name).parts[0] + "-out", "--json")
+        )[0]["out"]
+        found = session.run(None, {"image": np.stack([load(name)] * 2)})[0]
+        assert found.shape == (2, *load(name).shape[:2]) and np.mean(found == load(mask)) > 0.999
+    assert miou("m.onnx", "big") == pytest.approx(miou(trained, "big"), abs=1e-3)
+
+
+@given(st.integers(1, 5), st.integers(1, 5), st.sampled_from([(16, 24), (32, 20)]))
+def test_windows_join_without_a_shift(rows, columns, size):
+    whole = [side + (count - 1) * (side * 3 // 4) for side, count in zip(size, (rows, columns), strict=True)]
+    pixels = torch.randint(256, (2, *whole, 3), dtype=torch.uint8)
+    preprocessing = Preprocessing(size=size, mean=(0,) * 3, std=(1,) * 3)
+    joined = windows.logits_of(pixels, lambda x: x, preprocessing, (rows, columns))
+    torch.testing.assert_close(joined, pixels.permute(0, 3, 1, 2) / 255)
+
+
+def test_masks_do_not_depend_on_how_many_classes_are_compared_at_once(monkeypatch):
+    logits = torch.randn(1, 7, 5, 6)
+    monkeypatch.setattr(windows, "FLOATS_AT_ONCE", 1000)
+    assert windows.mask_of(logits, (20, 21)).equal(windows.resized(logits, (20, 21)).argmax(1).byte())
+
+
+def test_adapting_helps_and_never_reads_target_masks(trained):
+    scenes("src"), scenes("tgt", shifted=True, seed=1), scenes("test", 8, shifted=True, seed=2)
+    summary = adapt(trained, steps=150)
+    assert summary["chosen"] == "adapted" and miou("a.safetensors", "test") > miou(trained, "test") + 0.03
+    page = Path(summary["report"]).read_text()
+    assert page.count("before adapting<br>") == page.count("after adapting<br>") == 6
+    shutil.copytree("tgt/images", "bare"), write("tgt/masks/0.png", "damaged")
+    for tgt in "tgt", "bare":
+        adapt(trained, tgt=tgt, out=f"{tgt}.safetensors", steps=5, config=QUICK + "guard = false")
+    assert same_weights("tgt.safetensors", "bare.safetensors") and not same_weights("tgt.safetensors", trained)
+
+
+@pytest.mark.parametrize(("recipe", "more"), [("default", ""), ("adda", ""), ("default", "learning_rate = 4")])
+def test_adapting_to_no_shift_or_at_a_wild_rate_does_no_harm(trained, recipe, more):
+    scenes("src"), scenes("tgt", seed=1), scenes("test", 8, seed=2)
+    summary = adapt(trained, "--recipe", recipe, steps=30, config=QUICK + more)
+    assert miou("a.safetensors", "test") > miou(trained, "test") - 0.01
+    assert not more or summary["chosen"] == "source"
+
+
+@pytest.mark.parametrize("arch", ["resnet10t", "test_vit", "test_convnext", "densenet121"])
+@pytest.mark.parametrize("frozen", ["", "trained_gmacs = 0"])
+def test_backbones_train_whole_or_frozen(arch, frozen):
+    scenes("src", 3)
+    train("--arch", arch, "--size", "96x64", config=f"{QUICK}pretrained = false\n{frozen}")
+    assert 0 < report("eval", "--ckpt", "m.safetensors", "--src", "src")["pixel_accuracy"] < 1
+    if arch == "test_vit" and frozen:
+        assert report("export", "--ckpt", "m.safetensors", "--out", "m.onnx")["max_difference"] <= 1e-3
+
+
+def test_a_set_that_does_not_fit_is_read_again_and_cached_in_parts(monkeypatch):
+    scenes("src", 12)
+    train(out="kept.safetensors")
+    monkeypatch.setattr(sets, "KEPT_BYTES", 0)
+    train()
+    assert same_weights("m.safetensors", "kept.safetensors")
+    monkeypatch.setattr(feeds, "CACHE_BYTES", 2**17), monkeypatch.setattr(feeds, "STEPS_PER_FILLING", 2)
+    offered, turn_to = [], feeds.CachedFeed.turn_to
+    monkeypatch.setattr(
+        feeds.CachedFeed, "turn_to", lambda feed, step: (turn_to(feed, step), offered.append(feed.members))
+    )
+    train(out="parts.safetensors", steps=6, config=QUICK + "trained_gmacs = 0")
+    assert max(map(len, offered)) < 12 and len(torch.cat(offered).unique()) > len(offered[0])
+
+
+@pytest.mark.parametrize("name", ["fcn_resnet50", "deeplabv3_mobilenet_v3_large"])
+def test_torchvision_segmenters_load_and_go_back(name):
+    scenes("src", 3), scenes("tgt", 3, shifted=True)
+    theirs = torchvision.models.get_model(name, num_classes=3, weights_backbone=None, aux_loss=True).eval()
+    torch.save({"model": {f"module.{key}": value for key, value in theirs.state_dict().items()}}, "m.pth")
+    cyca("predict", "--ckpt", "m.pth", "--src", "src/images/0.png", "--out", "out", "--precision", "float32")
+    x = torchvision.transforms.functional.to_tensor(Image.open("src/images/0.png"))
+    x = torchvision.transforms.functional.normalize(x, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    assert np.mean(load("out/0.png") == theirs(x[None])["out"][0].argmax(0).numpy()) > 0.995
+    assert name in report("info", "m.pth")["network"]
+    adapt("m.pth", steps=2, config="augmentations = []\nguard = false")
+    before = theirs.classifier[4].weight.clone()
+    theirs.load_state_dict(weights("a.safetensors"))
+    assert not theirs.classifier[4].weight.equal(before)
+
+
+def test_classes_that_differ_by_colour_alone_keep_their_colours():
+    for index in range(24):
+        mask = np.random.default_rng(index).integers(0, 2, (2, 2), np.uint8).repeat(16, 0).repeat(16, 1)
+        save(f"src/images/{index}.png", np.array([(190, 70, 70), (70, 131, 70)], np.uint8)[mask])
+        save(f"src/masks/{index}.png", mask)
+    used = train(steps=1, config="")["augmentations"]
+    assert "blur" in used and "texture" not in used
+
+
+def test_mixing_up_tasks_is_explained(trained):
+    scenes("src", 2), bars("classes", 2)
+    assert "--out" in cyca("predict", "--ckpt", trained, "--src", "src", status=2).stderr
+    assert "no masks" in cyca("eval", "--ckpt", trained, "--src", "classes", status=2).stderr
+    command = "train", "model", "--out", "m.safetensors", "--src", "classes"
+    assert "images/ beside masks/" in cyca(*command, "--ckpt", trained, status=2).stderr
+    assert "one kind" in cyca(*command, "--src", "src", status=2).stderr
+
+
+def test_format_version_1_opens():
+    sample = ROOT / "tests/formats/segmenter-v1"
+    cyca("predict", "--ckpt", f"{sample}.safetensors", "--src", scenes("src", 1), "--out", "out")
+    assert np.mean(load("out/images/0.png") == load(f"{sample}.png")) > 0.99
