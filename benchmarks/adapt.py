@@ -13,8 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from common import header, row, summary_of
-from PIL import Image
+from common import digit_folders, header, row, summary_of
 
 import cyca
 
@@ -43,13 +42,7 @@ args = parser.parse_args()
 def class_folders(name: str, split: str) -> Path:
     if (args.data / "office31" / name).is_dir():  # it has no split: the literature adapts and scores on all of it
         return args.data / "office31" / name
-    folder = work / f"{name}_{split}"
-    if not folder.exists():
-        archive = np.load(args.data / "digits" / f"{name}_{split}.npz")
-        for index, (pixels, label) in enumerate(zip(archive["images"], archive["labels"], strict=True)):
-            (folder / str(label)).mkdir(parents=True, exist_ok=True)
-            Image.fromarray(pixels).save(folder / str(label) / f"{index:05}.png", compress_level=1)
-    return folder
+    return digit_folders(args.data, name, split, work)
 
 
 @functools.cache

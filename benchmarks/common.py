@@ -7,8 +7,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image
 
 CYCA = [sys.executable, "-m", "cyca"]
 
@@ -28,6 +31,17 @@ def summary_of(*arguments: object) -> dict:
     start = time.perf_counter()
     summary = json.loads(subprocess.check_output([*CYCA, *map(str, arguments), "--json", "--quiet"]))
     return summary | {"seconds": time.perf_counter() - start}
+
+
+def digit_folders(data: Path, name: str, split: str, work: Path, count: int | None = None) -> Path:
+    """An archive of digits, or its first `count`, as class folders of PNG files."""
+    folder = work / f"{name}_{split}{count or ''}"
+    if not folder.exists():
+        archive = np.load(data / "digits" / f"{name}_{split}.npz")
+        for index, (pixels, label) in enumerate(zip(archive["images"][:count], archive["labels"], strict=False)):
+            (folder / str(label)).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(folder / str(label) / f"{index:05}.png", compress_level=1)
+    return folder
 
 
 def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:

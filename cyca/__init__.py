@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from cyca.workflows.predicting import predict
     from cyca.workflows.training import train_model
     from cyca.workflows.translating import translate
+    from cyca.workflows.translator_training import train_translator
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "info",
     "predict",
     "train_model",
+    "train_translator",
     "translate",
 ]
 
@@ -38,6 +40,7 @@ _WORKFLOWS = {
     "evaluate": "evaluating",
     "predict": "predicting",
     "train_model": "training",
+    "train_translator": "translator_training",
     "export": "exporting",
     "info": "inspecting",
     "translate": "translating",

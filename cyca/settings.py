@@ -11,7 +11,8 @@ Precision = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 BatchNormStatistics = Literal["stored", "image"]
 Windows = Literal["auto", "always", "never"]
 ModelRecipe = Literal["default", "plain"]
-AdaptRecipe = Literal["default", "adda", "dann", "confusion"]
+AdaptRecipe = Literal["default", "adda", "dann", "confusion", "cycada"]
+TranslatorRecipe = Literal["default", "cycada", "cyclegan"]
 
 STANDARD_STREAM = "-"
 MAX_PIXELS = 250_000_000

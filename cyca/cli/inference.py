@@ -30,6 +30,9 @@ from cyca.settings import SUFFIXES
 @click.option(
     "--tile", type=int, metavar="PIXELS", help="Work on about PIXELS x PIXELS at a time.  [default: as needed]"
 )
+@click.option(
+    "--labeler", metavar="FILE", help="A model. With --json, each record says how much of its answer survived."
+)
 @selection_options
 @generator_options
 @common
@@ -115,8 +118,13 @@ def predict(as_json: bool, **arguments: Any) -> bool:
 
 
 @click.command("eval")
-@click.option("--ckpt", metavar="FILE", required=True, help="A classifier or segmenter, or its exported .onnx file.")
+@click.option(
+    "--ckpt", metavar="FILE", required=True, help="A classifier or segmenter, its .onnx file, or a generator."
+)
 @click.option("--src", metavar="PATH", required=True, help="Class folders, a list or CSV, or images/ beside masks/.")
+@click.option("--tgt", metavar="PATH", help="For a generator: images in the wanted style.")
+@click.option("--labeler", metavar="FILE", help="For a generator: a model whose answers should survive.")
+@click.option("--weights", metavar="FILE", help="For a generator: ResNet-18's weights, in place of a download.")
 @ignore_option
 @windows_option
 @selection_options
@@ -124,18 +132,20 @@ def predict(as_json: bool, **arguments: Any) -> bool:
 @network_options
 @common
 def evaluate(as_json: bool, overwrite: bool, **arguments: Any) -> bool:
-    """Score a model on labelled images. Classes are matched by name.
+    """Score a model on labelled images, whose classes are matched by name. Or judge a generator.
 
     \b
-    Example:
+    Examples:
       cyca eval --ckpt adapted.safetensors --src real-test/
+      cyca eval --ckpt g_st.safetensors --src sim/ --tgt real/ --labeler model.safetensors
     """
     scores = cyca.evaluate(**arguments)
     if as_json:
         print_json(scores)
     else:
         print_facts({name: value for name, value in scores.items() if not isinstance(value, list | dict)}, False)
-        _print_classes(scores)
+        if "classes" in scores:
+            _print_classes(scores)
     return bool(scores["failed"])
 
 

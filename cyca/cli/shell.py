@@ -80,10 +80,10 @@ windows_option = click.option(
     help="Segment in sliding windows. auto does so for images much larger than the model's frames.",
 )
 key_option = click.option("--key", metavar="NAME", help="Which network to take from a file that holds several.")
-network_options = options(
-    click.option("--range", metavar="LOW:HIGH", help="Black and white in 16-bit files, such as 0:4095 for 12 bits."),
-    key_option,
+range_option = click.option(
+    "--range", metavar="LOW:HIGH", help="Black and white in 16-bit files, such as 0:4095 for 12 bits."
 )
+network_options = options(range_option, key_option)
 # What someone else's model does not say of itself. With labelled images, cyca works these out.
 hint_options = options(
     click.option("--arch", metavar="NAME", help="compact, lenet, dtn, convnet, a timm name, or torchvision:NAME."),

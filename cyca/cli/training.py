@@ -5,8 +5,17 @@ from typing import Any
 import click
 
 import cyca
-from cyca.cli.shell import choice, common, hint_options, ignore_option, network_options, options, print_facts
-from cyca.settings import AdaptRecipe, ModelRecipe
+from cyca.cli.shell import (
+    choice,
+    common,
+    hint_options,
+    ignore_option,
+    network_options,
+    options,
+    print_facts,
+    range_option,
+)
+from cyca.settings import AdaptRecipe, ModelRecipe, TranslatorRecipe
 
 source_option = click.option(
     "--src",
@@ -15,8 +24,7 @@ source_option = click.option(
     multiple=True,
     help="Class folders, a `path label` list, a CSV, or images/ beside masks/. Repeatable.",
 )
-training_options = options(
-    click.option("--out", metavar="FILE", required=True, help="A name ending in .safetensors."),
+run_options = options(
     click.option("--steps", type=int, metavar="N", help="Train for this many steps in all."),
     click.option("--time", metavar="10m", help="Or for this long, such as 90s, 10m or 1h30m."),
     click.option("--seed", type=int, help="[default: 0]"),
@@ -26,6 +34,10 @@ training_options = options(
     ignore_option,
     click.option("--weights", metavar="FILE", help="The backbone's pretrained weights, in place of a download."),
     click.option("--tensorboard", is_flag=True, help="Also log for TensorBoard, in <out>.run/."),
+)
+training_options = options(
+    click.option("--out", metavar="FILE", required=True, help="A name ending in .safetensors."),
+    run_options,
     hint_options,
     network_options,
 )
@@ -42,8 +54,9 @@ def train() -> None:
     """Train a network.
 
     \b
-    Example:
+    Examples:
       cyca train model --src sim/ --out model.safetensors
+      cyca train translator --src sim/ --tgt real/ --out generators/
     """
 
 
@@ -64,6 +77,33 @@ def model(as_json: bool, **arguments: Any) -> None:
       cyca train model --src sim/ --out model.safetensors --time 10m
     """
     _print_summary(cyca.train_model(**arguments), as_json)
+
+
+@train.command()
+@click.option("--src", metavar="PATH", required=True, multiple=True, help="The images to restyle. Labels are optional.")
+@click.option("--tgt", metavar="PATH", required=True, help="Images in the wanted style.")
+@click.option("--out", metavar="DIR", required=True, help="Gets g_st.safetensors and g_ts.safetensors.")
+@click.option("--labeler", metavar="FILE", help="A model whose answers must survive.  [default: from --src's labels]")
+@click.option("--recipe", type=choice(TranslatorRecipe), help="The others are the papers'.  [default: default]")
+@click.option(
+    "--arch", metavar="NAME", help="light, resnet (a small one), resnet6 or resnet9.  [default: by the images]"
+)
+@run_options
+@range_option
+@common
+def translator(as_json: bool, **arguments: Any) -> bool:
+    """Train generators that restyle each of two folders as the other.
+
+    Sample sheets and a report appear in <out>.run/ as it goes. Stop it once they look right: the generators so far
+    are in --out. One that inverts, collapses or changes nothing is reported, with exit status 1.
+
+    \b
+    Example:
+      cyca train translator --src sim/ --tgt real/ --out generators/
+    """
+    summary = cyca.train_translator(**arguments)
+    _print_summary(summary, as_json)
+    return bool(summary.get("faults"))
 
 
 @click.command()

@@ -5,36 +5,18 @@ from types import ModuleType
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from cyca.nets.ops import Layer
+from cyca.nets.ops import Layer, in_blocks
 
-BLOCK = 4
 Convolve = Callable[[Tensor], Tensor]
 
 
-def works_in_blocks(layer: Layer) -> bool:
-    """Three outputs leave the vector units idle. Computing 4x4 pixels at once makes them 48."""
-    return layer.kernel == 7 and layer.outputs <= 3
-
-
 def floating_convolution(layer: Layer, device: torch.device, dtype: torch.dtype) -> Convolve:
-    weight = layer.weight.detach()
-    if works_in_blocks(layer):
-        offsets = [(y, x) for y in range(BLOCK) for x in range(BLOCK)]
-        weight = torch.cat([F.pad(weight, (x, BLOCK - 1 - x, y, BLOCK - 1 - y)) for y, x in offsets])
-    weight = weight.to(device, dtype, memory_format=torch.channels_last)
-
-    def plainly(x: Tensor) -> Tensor:
-        return layer.convolve(x.permute(0, 3, 1, 2), weight).permute(0, 2, 3, 1).contiguous()
-
-    def in_blocks(x: Tensor) -> Tensor:
-        y = F.conv2d(x.permute(0, 3, 1, 2), weight, stride=BLOCK).permute(0, 2, 3, 1)
-        count, height, width, _ = y.shape
-        y = y.reshape(count, height, width, BLOCK, -1).transpose(2, 3)
-        return y.reshape(count, height * BLOCK, width * BLOCK, -1)
-
-    return in_blocks if works_in_blocks(layer) else plainly
+    weight = layer.block_weight() if layer.works_in_blocks else layer.weight
+    weight = weight.detach().to(device, dtype, memory_format=torch.channels_last)
+    if layer.works_in_blocks:
+        return lambda x: in_blocks(x.permute(0, 3, 1, 2), weight)
+    return lambda x: layer.convolve(x.permute(0, 3, 1, 2), weight).permute(0, 2, 3, 1).contiguous()
 
 
 class Int8Convolution:

@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from cyca.inference.convolutions import BLOCK, Convolve, Int8Convolution, floating_convolution, works_in_blocks
+from cyca.inference.convolutions import Convolve, Int8Convolution, floating_convolution
 from cyca.inference.kernels import kernels_for
 from cyca.nets.generators import Generator
-from cyca.nets.ops import EPSILON, Layer, PlainOps
+from cyca.nets.ops import BLOCK, EPSILON, Layer, PlainOps, repainted
 
 Rows = Callable[[int, int], Tensor]
 
@@ -43,7 +44,7 @@ class Features:
 
 class FusedOps:
     def __init__(self, generator: Generator, device: torch.device, dtype: torch.dtype, int8: bool = False) -> None:
-        self.device, self.dtype, self.int8 = device, dtype, int8
+        self.device, self.dtype, self.int8 = device, dtype, int8 and generator.gains_from_int8
         self.kernels = kernels_for(device)
         self._floating = functools.cache(lambda layer: floating_convolution(layer, device, dtype))
         self._integer = functools.cache(lambda layer: Int8Convolution(layer, dtype, self.kernels))
@@ -70,7 +71,7 @@ class FusedOps:
         if layer.transposed:
             lazy = Features((count, 2 * height, 2 * width, layer.outputs), _doubling(convolve, height))
         else:
-            step = BLOCK if works_in_blocks(layer) else layer.stride
+            step = BLOCK if layer.works_in_blocks else layer.stride
             shape = count, height // layer.stride, width // layer.stride, layer.outputs
             lazy = Features(shape, _striding(convolve, height, layer, step))
         raw = self.realise(lazy, layer.uses_image_statistics or (self.int8 and layer.outputs > 3))
@@ -102,6 +103,32 @@ class FusedOps:
             return stored.flatten(2).float().mul(scale).add_(shift).tanh_().view_as(stored)
 
         return Features(x.shape, rows)
+
+    def shrink(self, image: Features, factor: int) -> Features:
+        def rows(start: int, stop: int) -> Tensor:
+            band = image.rows(start * factor, stop * factor).permute(0, 3, 1, 2)
+            return PlainOps().shrink(band, factor).permute(0, 2, 3, 1)
+
+        count, height, width, channels = image.shape
+        return replace(image, shape=(count, height // factor, width // factor, channels), rows=rows)
+
+    def repaint(self, image: Features, recipes: Features, channels: int) -> Features:
+        (count, height, width, _), cells = image.shape, recipes.shape[1]
+        factor = height // cells
+
+        def rows(start: int, stop: int) -> Tensor:
+            first, last = max(start // factor - 1, 0), min(-(-stop // factor) + 1, cells)
+            coarse = self._gather([recipes], first, last, dtype=torch.float32).permute(0, 3, 1, 2).contiguous()
+            # Widened while there are few rows. What is left is a blend of whole rows.
+            wide = F.interpolate(coarse, (last - first, width), mode="bilinear")
+            top, bottom = max(start - 1, 0), min(stop + 1, height)
+            places = ((torch.arange(top, bottom, device=self.device) + 0.5) / factor - 0.5).clamp(0, cells - 1) - first
+            blend = (1 - (places[:, None] - torch.arange(last - first, device=self.device)).abs()).relu()
+            x = image.rows(top, bottom).permute(0, 3, 1, 2).contiguous() / image.gain
+            y = repainted(x, blend @ wide, channels)[:, :, start - top : stop - top]
+            return y.clamp_(-1, 1).permute(0, 2, 3, 1)
+
+        return Features((count, height, width, channels), rows)
 
     def _quantised(self, layer: Layer, x: Features) -> tuple[Features, Convolve, Tensor | float]:
         """One image stretched over the byte range, its convolution, and the gain that this leaves on the output."""

@@ -15,13 +15,23 @@ from cyca.inference.fused import Features, FusedOps
 from cyca.inference.precision import REQUIRED_PSNR, float_type, precisions, probe_image, psnr, suits, thumbnail
 from cyca.inference.tiled import TiledOps, bands
 from cyca.nets.generators import Generator
-from cyca.nets.pixels import FULL_RANGE, Range, from_signed, mirror_indices, pad_for, to_signed, with_channels
+from cyca.nets.pixels import (
+    FULL_RANGE,
+    Range,
+    from_signed,
+    mirror_indices,
+    pad_for,
+    padded_side,
+    to_signed,
+    with_channels,
+)
 from cyca.settings import MIN_TILE
 
 log = logging.getLogger(__name__)
 
 CPU_BUDGET = 2_400_000_000  # bytes of feature maps
 AUTOMATIC_TILE = {"cpu": 640, "cuda": 1536, "mps": 1024}
+CACHED_PIXELS = 2**17
 BATCH_PIXELS = {"cpu": 2**16, "cuda": 2**21, "mps": 2**19}
 
 
@@ -51,7 +61,8 @@ class Restyler:
             return ("float32",)
         if self.precision != "auto":
             return (self.precision,)
-        return tuple(name for name in precisions(self.device) if suits(name, pixels))
+        offered = (name for name in precisions(self.device) if name != "int8" or self.generator.gains_from_int8)
+        return tuple(name for name in offered if suits(name, pixels))
 
     def choose(self, allowed: tuple[str, ...]) -> str:
         """The first that this generator can afford."""
@@ -93,7 +104,9 @@ class Restyler:
         out = pixels.new_empty(count, height, width, self.generator.shape.out_channels)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # float32 means float32
             y = self.generator.run(ops if tile is None else TiledOps(ops, x.shape[1], band, budget), x)
-            for start, stop in bands(height, band):
+            # The light generator does most of its work here, where a few rows at a time stay in a CPU's cache.
+            few = self.device.type == "cpu" and not self.generator.gains_from_int8
+            for start, stop in bands(height, min(band, max(CACHED_PIXELS // (count * width), 16)) if few else band):
                 out[:, start:stop] = from_signed(y.rows(start, stop)[:, :, :width], out_levels, pixels.dtype)
         return out
 
@@ -118,7 +131,7 @@ class Restyler:
         return Features((count, len(ys), len(xs), first.inputs), rows, gain=span / 2 / unit)
 
     def _padded(self, side: int) -> int:
-        return max(-(-side // self.generator.multiple) * self.generator.multiple, self.generator.smallest)
+        return padded_side(side, self.generator.multiple, self.generator.smallest)
 
     def _must_tile(self, area: int, itemsize: int) -> bool:
         if self.tile is not None and area > self.tile**2:

@@ -68,7 +68,6 @@ class Adda(Method):
         super().__init__()
         self.model, self.source, self.target, self.settings = model, source, target, settings
         self.view = source.training_view
-        self.anneals = settings.sharing == "tied"
         features, logits, _ = source.read(model, torch.arange(1))
         self.adversary = Adversary(self._shown(features, logits).shape[1], settings, source.device)
         self.source_model = model if settings.sharing == "tied" else self._untie()
@@ -102,6 +101,9 @@ class Adda(Method):
                 if isinstance(module, nn.Dropout | nn.Dropout2d):
                     module.eval()
         return self
+
+    def rate_at(self, progress: float) -> float:
+        return super().rate_at(progress) if self.settings.sharing == "tied" else 1.0
 
     def _shown(self, features: Tensor, logits: Tensor) -> Tensor:
         return Adversary.some_of(features if self.settings.reads == "features" else logits)

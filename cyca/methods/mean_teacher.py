@@ -17,6 +17,7 @@ class MeanTeacher(Method):
         self.model, self.source, self.target, self.settings = model, source, target, settings
         self.adversary = Adversary(source.read(model, torch.arange(1))[1].shape[1], settings, source.device)
         self.average = Average(model, settings.average_decay)
+        self.average.network.snaps = False  # snapping its guesses again and again would wear thin things away
         groups = model_groups(model, settings.learning_rate, settings.encoder_share)
         self.optimisers = [adam(groups, settings.weight_decay), self.adversary.optimiser]
 

@@ -1,13 +1,16 @@
 """Each recipe: its method, and where its settings differ from that method's defaults."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import torch
 
 from cyca.methods.adda import Adda
 from cyca.methods.mean_teacher import MeanTeacher
 from cyca.methods.self_training import SelfTraining
 from cyca.methods.supervised import Supervised
+from cyca.nets.generators import GeneratorShape
 from cyca.training import config
 from cyca.training.method import Method
 
@@ -20,6 +23,7 @@ class Recipe:
     large: dict[str, Any] = field(default_factory=dict)  # for a pretrained backbone
     augments: bool = False
     source: str = "plain"  # how `adapt` trains a source model, if it has none
+    translates: bool = False  # whether `adapt` first restyles the source and trains on that
     frozen: dict[str, Any] = field(default_factory=dict)  # over `large`, for a segmenter whose head alone is trained
 
 
@@ -53,6 +57,11 @@ _CLASSIFIER_ADAPTING = {
         source="default",
     ),
     "adda": _adversarial({"learning_rate": 1e-4}),
+    "cycada": replace(
+        _adversarial({"steps": 1000, "learning_rate": 1e-4}, gate=0.6, reads="logits"),
+        source="default",
+        translates=True,
+    ),
     "dann": _adversarial({"learning_rate": 1e-3, "discriminator_rate": 1e-3}, sharing="tied", loss="minimax"),
     "confusion": _adversarial({"learning_rate": 1e-3, "discriminator_rate": 1e-3}, sharing="tied", loss="confusion"),
 }
@@ -72,14 +81,14 @@ def _for_scenes(method: Callable[..., Method], kind: type, steps: tuple[int, int
 def _aligning(loss: str) -> Recipe:
     """CyCADA's feature stage for GTA5."""
     framework = {"sharing": "tied", "reads": "logits", "loss": loss, "alignment": 0.1, "learning_rate": 2e-4}
-    return _for_scenes(Adda, config.Adversarial, (700, 500), _SCENE_CRITIC | framework, source="default")
+    return _for_scenes(Adda, config.Adversarial, (850, 450), _SCENE_CRITIC | framework, source="default")
 
 
 MODEL_RECIPES = {
     "classifier": _CLASSIFIER_TRAINING,
     "segmenter": {
-        "default": _for_scenes(Supervised, config.Optimisation, (1500, 600), {}, augments=True),
-        "plain": _for_scenes(Supervised, config.Optimisation, (1500, 600), {"balance": 0}),
+        "default": _for_scenes(Supervised, config.Optimisation, (1200, 600), {}, augments=True),
+        "plain": _for_scenes(Supervised, config.Optimisation, (1200, 600), {"balance": 0}),
     },
 }
 ADAPT_RECIPES = {
@@ -88,14 +97,36 @@ ADAPT_RECIPES = {
         "default": _for_scenes(
             MeanTeacher,
             config.MeanTeacher,
-            (1400, 700),
-            {"discriminator_widths": (64, 64), "gate_window": 20},
-            frozen={"mixing": 0},
+            (850, 450),
+            {"discriminator_widths": (64, 64), "gate_window": 20, "balance": 0.5},
+            frozen={"target_balance": 0.1, "balance": 0.4},
             augments=True,
             source="default",
         ),
         "adda": _aligning("inverted"),
+        "cycada": replace(_aligning("inverted"), translates=True),
         "dann": _aligning("minimax"),
         "confusion": _aligning("confusion"),
     },
 }
+
+_TRANSLATING: dict[str, dict[str, Any]] = {
+    "cyclegan": {},
+    "cycada": {"identity": 0, "semantic": 1},
+    "default": {"identity": 0, "cycle": 2, "semantic": 0.2, "regions": 10, "critic_norm": False, "pool": 0},
+}
+
+
+def translation_defaults(recipe: str, generator: GeneratorShape, small: bool, device: torch.device) -> dict[str, Any]:
+    """The papers' generators get the papers' settings. Smaller ones have to learn in far fewer steps."""
+    settings, on_gpu = _TRANSLATING[recipe].copy(), device.type == "cuda"
+    if generator.width < 64:
+        settings |= {"learning_rate": 6e-4, "critic_rate": 6e-4, "critic_width": 32, "average_decay": 0.98}
+        settings |= {"batch_size": 4, "crop": 128, "steps": 1000}
+    if small:  # the cycle's weight is that of CyCADA's digit runs
+        settings |= {"batch_size": 32, "steps": 2000} | ({} if recipe == "cyclegan" else {"cycle": 1, "semantic": 1})
+    elif not on_gpu:
+        settings["semantic_images"] = 1
+    if recipe == "default":
+        settings |= {"halo": 30} if generator.family == "light" else {"anchor": 10}
+    return settings | ({"steps": 10 * settings.get("steps", 10_000)} if on_gpu else {})

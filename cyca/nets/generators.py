@@ -1,5 +1,6 @@
 """Image-to-image networks. Each takes and returns values in [-1, 1]."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -7,13 +8,13 @@ import torch
 from pydantic import BaseModel, Field, model_validator
 from torch import Tensor, nn
 
-from cyca.nets.ops import Layer, Map, Norm, Ops, PlainOps
+from cyca.nets.ops import Layer, Map, Norm, Ops, PlainOps, recipe_size
 
 
 class GeneratorShape(BaseModel, frozen=True, extra="forbid"):
     """All that is needed to build a generator."""
 
-    family: Literal["resnet", "unet"] = "resnet"
+    family: Literal["resnet", "unet", "light"] = "resnet"
     in_channels: Literal[1, 3] = 3
     out_channels: Literal[1, 3] = 3
     width: int = Field(64, ge=1, le=1024)
@@ -21,6 +22,7 @@ class GeneratorShape(BaseModel, frozen=True, extra="forbid"):
     norm: Norm = "instance"
     blur_down: bool = False  # CUT's anti-aliased resampling
     blur_up: bool = False
+    shrink: int = Field(default=1, ge=1, le=16)  # how many times smaller the light generator looks at an image
 
     @model_validator(mode="after")
     def _check_levels(self) -> "GeneratorShape":
@@ -29,6 +31,8 @@ class GeneratorShape(BaseModel, frozen=True, extra="forbid"):
         return self
 
     def __str__(self) -> str:
+        if self.family == "light":
+            return f"light, {self.in_channels} to {self.out_channels} channels"
         if self.family == "unet":
             name = f"U-Net, {self.depth} levels"
         else:
@@ -40,6 +44,7 @@ class Generator(nn.Module):
     multiple: int  # sides must be multiples of this
     smallest: int  # and at least this long
     values_per_pixel: int  # in memory at once, at the peak of a forward pass
+    gains_from_int8 = True
 
     def __init__(self, shape: GeneratorShape) -> None:
         super().__init__()
@@ -128,6 +133,50 @@ class UnetGenerator(Generator):
         return ops.tanh(x)
 
 
+class LightGenerator(Generator):
+    """A small network looks at the image and says, place by place, how to recolour and sharpen it.
+
+    Only that recipe is upsampled. The pixels stay where they are, so no edge can move and no pattern can appear.
+    """
+
+    gains_from_int8, values_per_pixel = False, 24
+
+    def __init__(self, shape: GeneratorShape) -> None:
+        super().__init__(shape)
+        self.multiple, self.smallest = 16 * shape.shrink, 32 * shape.shrink
+        quarter, eighth, sixteenth = (shape.width * times for times in (2, 3, 4))
+        layer = functools.partial(Layer, reflect=True, bias=True)
+        self.stem = layer(shape.in_channels, quarter, 6, stride=4)
+        self.down: Any = nn.ModuleList([layer(quarter, eighth, 4, stride=2), layer(eighth, sixteenth, 4, stride=2)])
+        self.blocks: Any = nn.ModuleList(
+            nn.ModuleList(layer(sixteenth, sixteenth, 3) for _ in range(2)) for _ in range(shape.depth)
+        )
+        self.up: Any = nn.ModuleList(
+            [layer(sixteenth + eighth, quarter, 3), layer(2 * quarter, quarter, 1, reflect=False)]
+        )
+        self.head = layer(quarter, recipe_size(shape.in_channels, shape.out_channels), 1, reflect=False)
+
+    def initialise(self, seed: int) -> "Generator":
+        """It starts as the identity."""
+        random = torch.Generator().manual_seed(seed)
+        for layer in self.layers():
+            nn.init.kaiming_normal_(layer.weight, generator=random)
+        for layer in self.head, *(second for _, second in self.blocks):
+            nn.init.zeros_(layer.weight)
+        return self
+
+    def run(self, ops: Ops[Map], x: Map) -> Map:
+        skips = [ops.relu(ops.conv(self.stem, ops.shrink(x, self.shape.shrink)), 0.1)]
+        for layer in self.down:
+            skips.append(ops.relu(ops.conv(layer, skips[-1]), 0.1))
+        y = skips.pop()
+        for first, second in self.blocks:
+            y = ops.add(y, ops.conv(second, ops.relu(ops.conv(first, y), 0.1)))
+        for layer in self.up:
+            y = ops.relu(ops.conv(layer, ops.upsample(y), skips.pop()), 0.1)
+        return ops.repaint(x, ops.conv(self.head, y), self.shape.out_channels)
+
+
 def _blur(channels: int) -> Layer:
     layer = Layer(channels, channels, 3, stride=2, reflect=True, groups=channels)
     taps = torch.tensor([1.0, 2.0, 1.0], device="cpu") / 4
@@ -137,4 +186,4 @@ def _blur(channels: int) -> Layer:
 
 def build_generator(shape: GeneratorShape) -> Generator:
     """A generator whose weights are yet to be loaded or initialised."""
-    return {"resnet": ResnetGenerator, "unet": UnetGenerator}[shape.family](shape)
+    return {"resnet": ResnetGenerator, "unet": UnetGenerator, "light": LightGenerator}[shape.family](shape)

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cyca.nets.pixels import conformed
+
 # "batch" uses stored statistics. "image" is batch norm's scale and shift on each image's own statistics.
 Norm = Literal["instance", "batch", "image", "none"]
 EPSILON = 1e-5
+BLOCK = 4
 Map = TypeVar("Map")
 
 
@@ -53,11 +56,28 @@ class Layer(nn.Module):
     def uses_image_statistics(self) -> bool:
         return self.norm in ("instance", "image")
 
+    @property
+    def works_in_blocks(self) -> bool:
+        """Three outputs leave the vector units idle. Computing 4x4 pixels at once makes them 48."""
+        return self.kernel == 7 and self.outputs <= 3
+
+    def block_weight(self) -> Tensor:
+        """For a convolution at a stride of one block, whose outputs are rows, then columns, then channels."""
+        offsets = [(y, x) for y in range(BLOCK) for x in range(BLOCK)]
+        return torch.cat([F.pad(self.weight, (x, BLOCK - 1 - x, y, BLOCK - 1 - y)) for y, x in offsets])
+
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """The convolution with its zero padding. Reflection is the caller's job."""
         if self.transposed:
             return F.conv_transpose2d(x, weight, bias, self.stride, self.padding, self.kernel % 2)
         return F.conv2d(x, weight, bias, self.stride, 0 if self.reflect else self.padding, groups=self.groups)
+
+
+def in_blocks(x: Tensor, weight: Tensor) -> Tensor:
+    """NCHW in, NHWC out."""
+    y = F.conv2d(x, weight, stride=BLOCK).permute(0, 2, 3, 1)
+    count, height, width, _ = y.shape
+    return y.reshape(count, height, width, BLOCK, -1).transpose(2, 3).reshape(count, height * BLOCK, width * BLOCK, -1)
 
 
 class Ops(Protocol[Map]):
@@ -74,6 +94,28 @@ class Ops(Protocol[Map]):
         """Double the size, bilinearly."""
 
     def tanh(self, x: Map) -> Map: ...
+
+    def shrink(self, image: Map, factor: int) -> Map:
+        """The network's input, averaged over squares."""
+
+    def repaint(self, image: Map, recipes: Map, channels: int) -> Map:
+        """The network's input, with each pixel changed as the smaller map `recipes` says for its place."""
+
+
+def recipe_size(inputs: int, outputs: int) -> int:
+    return (inputs + 2) * outputs + 1
+
+
+def repainted(x: Tensor, recipes: Tensor, channels: int) -> Tensor:
+    """A colour matrix, an offset, a tone curve and sharpening, for NCHW maps of one size. All zeros change nothing."""
+    luma = conformed(x, 1, x.shape[2:])
+    around = F.pad(luma, [1] * 4, mode="replicate")
+    blurred = (around[..., :-2, 1:-1] + around[..., 2:, 1:-1] + around[..., 1:-1, :-2] + around[..., 1:-1, 2:]) / 4
+    *columns, offset, sharpening = recipes.split(channels, 1)
+    y = torch.addcmul(conformed(x, channels, x.shape[2:]) + offset, sharpening, luma - blurred)
+    for column, term in zip(columns, [*x.split(1, 1), luma * luma], strict=True):
+        y = torch.addcmul(y, column, term)
+    return y
 
 
 class PlainOps:
@@ -101,3 +143,31 @@ class PlainOps:
 
     def tanh(self, x: Tensor) -> Tensor:
         return torch.tanh(x)
+
+    def shrink(self, image: Tensor, factor: int) -> Tensor:
+        return F.avg_pool2d(image, factor) if factor > 1 else image
+
+    def repaint(self, image: Tensor, recipes: Tensor, channels: int) -> Tensor:
+        recipes = F.interpolate(recipes.float().contiguous(), image.shape[2:], mode="bilinear")
+        return repainted(image.contiguous(), recipes, channels).clamp(-1, 1)
+
+
+class TrainingOps(PlainOps):
+    """The same arithmetic, in forms that keep maps channels-last and the vector units busy."""
+
+    def conv(self, layer: Layer, *parts: Tensor) -> Tensor:
+        if layer.scale is not None:
+            return super().conv(layer, *parts)
+        x = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+        if layer.reflect:
+            x = F.pad(x, [layer.padding] * 4, mode="reflect")
+        x = x.contiguous(memory_format=torch.channels_last)
+        if layer.works_in_blocks:
+            y = in_blocks(x, layer.block_weight()).permute(0, 3, 1, 2)
+            return y if layer.bias is None else y + layer.bias[:, None, None]
+        if not layer.uses_image_statistics:
+            return layer.convolve(x, layer.weight, layer.bias)
+        # As a batch norm over positions, instance norm is ten times as fast in this layout.
+        columns = layer.convolve(x, layer.weight).permute(2, 3, 0, 1)
+        normed = F.batch_norm(columns.flatten(2).flatten(0, 1), None, None, training=True, eps=EPSILON)
+        return normed.view(columns.shape).permute(2, 0, 1, 3).contiguous().permute(0, 3, 1, 2)

@@ -1,10 +1,12 @@
 """Between stored pixels and what a network sees. Inference and the ONNX graphs share these."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import torch
 from pydantic import AfterValidator
 from torch import Tensor
+from torch.nn import functional as F
 
 Range = tuple[int, int]
 FULL_RANGE = {torch.uint8: (0, 255), torch.uint16: (0, 65_535)}
@@ -30,18 +32,38 @@ def from_signed(x: Tensor, levels: Range, dtype: torch.dtype) -> Tensor:
     return (x * ((high - low) / 2) + (high + low) / 2).round().to(dtype)
 
 
+def _luma(x: Tensor) -> Tensor:
+    red, green, blue = x.split(1, -1)
+    return LUMA[0] * red + LUMA[1] * green + LUMA[2] * blue
+
+
 def with_channels(x: Tensor, channels: int) -> Tensor:
     """Grey or colour NHWC floats as the one or the other."""
     if x.shape[-1] == channels:
         return x
-    return x.expand(-1, -1, -1, 3) if channels == 3 else (x * x.new_tensor(LUMA)).sum(-1, keepdim=True)
+    return x.expand(-1, -1, -1, 3) if channels == 3 else _luma(x)
+
+
+def conformed(x: Tensor, channels: int, size: Sequence[int]) -> Tensor:
+    """NCHW floats as grey or colour, at a size."""
+    x = with_channels(x.permute(0, 2, 3, 1), channels).permute(0, 3, 1, 2)
+    if list(x.shape[2:]) == list(size):
+        return x
+    return F.interpolate(x, list(size), mode="bilinear", antialias=size[0] < x.shape[2] or size[1] < x.shape[3])
+
+
+def like(x: Tensor, other: Tensor) -> Tensor:
+    return conformed(x, other.shape[1], other.shape[2:])
+
+
+def padded_side(size: int, multiple: int, smallest: int) -> int:
+    return torch.sym_max((size + multiple - 1) // multiple, smallest // multiple) * multiple
 
 
 def mirror_indices(size: int, multiple: int, smallest: int, device: torch.device) -> Tensor:
     """Indices that extend a side by reflection, as often as needed: `F.pad` cannot pad by more than the side."""
-    padded = torch.sym_max((size + multiple - 1) // multiple, smallest // multiple) * multiple
     period = torch.full((), 2 * size - 2, dtype=torch.int64, device=device).clamp(min=1)
-    position = torch.arange(padded, device=device) % period
+    position = torch.arange(padded_side(size, multiple, smallest), device=device) % period
     return torch.minimum(position, period - position)
 
 

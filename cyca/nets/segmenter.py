@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cyca.errors import UsageError
+from cyca.nets.attention import fast_attention
 from cyca.nets.backbones import Architecture, build_network, timm_config
 from cyca.nets.decoder import CompactBackbone, Decoder, resized, snapped
 from cyca.nets.models import Preprocessing, TaskModel, trace_work
@@ -28,6 +29,7 @@ class Segmenter(TaskModel):
     """Gives maps of features and logits that are smaller than the image. It is frozen up to its head, or not at all."""
 
     takes_crops = True  # whether it runs at sizes other than its own
+    snaps = False
     unit = 32  # of such crops' sides
 
     def encode(self, x: Tensor) -> list[Tensor]:
@@ -38,6 +40,16 @@ class Segmenter(TaskModel):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.decode(self.encode(self.standardise(x)))[1]
+
+    def for_crops(self, size: Size) -> "Segmenter":
+        """Make this model take small crops, and give its plain logits, which have useful gradients."""
+        if self.takes_crops or hasattr(inner := self.network.backbone.model, "set_input_size"):  # type: ignore[union-attr]
+            size = _scaled(size, math.prod(size), self.unit, 2)
+            if not self.takes_crops:
+                inner.set_input_size(size)
+            self.preprocess_as(self.preprocessing.model_copy(update={"size": size}))
+        self.snaps = False
+        return self.requires_grad_(False)
 
     def macs(self) -> float:
         if self.takes_crops:  # a small crop says the same sooner
@@ -83,7 +95,7 @@ class Segmenter(TaskModel):
         )
 
 
-class _TimmBackbone(nn.Module):
+class TimmBackbone(nn.Module):
     """The last three stages of a pyramid, or two late blocks of a plain transformer."""
 
     def __init__(self, architecture: Architecture, channels: int, size: Size, weights: bool | Path) -> None:
@@ -101,9 +113,10 @@ class _TimmBackbone(nn.Module):
             )
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        if hasattr(self.model, "forward_intermediates"):
+        if not hasattr(self.model, "forward_intermediates"):
+            return self.model(x)
+        with fast_attention(x):
             return self.model.forward_intermediates(x, indices=self.taps, norm=True, intermediates_only=True)
-        return self.model(x)
 
 
 class DecodedBackbone(Segmenter):
@@ -112,15 +125,15 @@ class DecodedBackbone(Segmenter):
     def __init__(
         self, architecture: Architecture, preprocessing: Preprocessing, classes: int, weights: bool | Path
     ) -> None:
-        channels, size, self.pretrained = preprocessing.channels, preprocessing.size, architecture.library == "timm"
+        channels, size, pretrained = preprocessing.channels, preprocessing.size, architecture.library == "timm"
         backbone: Any = (
-            _TimmBackbone(architecture, channels, size, weights) if self.pretrained else CompactBackbone(channels, size)
+            TimmBackbone(architecture, channels, size, weights) if pretrained else CompactBackbone(channels, size)
         )
-        width, dropout = (160, 0.15) if self.pretrained else (64, 0.0)
+        width, dropout = (160, 0.15) if pretrained else (64, 0.0)
         decoder = Decoder(backbone.widths, channels, classes, width, dropout)
         super().__init__(nn.ModuleDict({"backbone": backbone, "decoder": decoder}), preprocessing)
-        self.takes_crops = not (self.pretrained and timm_config(architecture).fixed_input_size)
-        self.unit = backbone.strides[-1]
+        self.takes_crops = not (pretrained and timm_config(architecture).fixed_input_size)
+        self.unit, self.snaps = backbone.strides[-1], pretrained
         self._detail = 8 if backbone.strides[0] > 8 else 4  # pixels of the decoder's image for each cell
 
     @property
@@ -134,7 +147,7 @@ class DecodedBackbone(Segmenter):
 
     def decode(self, maps: list[Tensor]) -> tuple[Tensor, Tensor]:
         features, logits = self.network.decoder(maps[:-1], maps[-1])
-        return features, snapped(logits, maps[-1]) if self.pretrained and not self.training else logits
+        return features, snapped(logits, maps[-1]) if self.snaps and not self.training else logits
 
 
 class TorchvisionSegmenter(Segmenter):

@@ -61,3 +61,29 @@ class MeanTeacher(Alignment, frozen=True):
     mixing: Share = 0.5  # of a source image's classes that are pasted on a target image
     matching: Weight = 1.5  # how far the source moves to the target's statistics, at most
     source_first: Share = 0.2
+
+
+class Translation(BaseModel, frozen=True, extra="forbid"):
+    """The defaults are CycleGAN's."""
+
+    steps: int = Field(default=2000, ge=1, le=10**9)
+    batch_size: int = Field(default=1, ge=1, le=65_536)
+    crop: int = Field(default=256, ge=32, le=4096)
+    learning_rate: Positive = 2e-4
+    critic_rate: Positive = 2e-4
+    beta1: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    weight_decay: Weight = 0.0
+    average_decay: Share = 0.0
+    adversarial: Weight = 1.0
+    cycle: Weight = 10.0
+    identity: Weight = 5.0
+    semantic: Weight = 0.0
+    anchor: Weight = 0.0  # holds the output to the input at first, so that training does not set out inverted
+    halo: Weight = 0.0
+    semantic_images: int = Field(default=0, ge=0)  # of each batch; 0 is all
+    critic_width: int = Field(default=64, ge=1, le=512)
+    critic_norm: bool = True
+    regions: int = Field(
+        default=0, ge=0, le=255
+    )  # clusters that the critic tells apart, where no labeler gives classes
+    pool: int = Field(default=50, ge=0, le=1000)

@@ -21,7 +21,6 @@ from cyca.training.stepper import Stepper
 
 STEPS_PER_RECORD = 25
 SECONDS_BETWEEN_SAVES = 10.0
-WARM_UP = 0.1
 
 
 @dataclass(frozen=True)
@@ -49,19 +48,13 @@ class Stage:
     mixed: bool = True
     state: Path | None = None
     record: Callable[[dict[str, Any]], None] = lambda line: None
+    saved: Callable[[Position], None] = lambda position: None  # on the first rank, after each save
 
 
 def seed_of(*parts: int | str) -> int:
     """Randomness depends only on where in a run we are, so there is no random state to save."""
     numbers = [int.from_bytes(part.encode()) if isinstance(part, str) else part for part in parts]
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
-
-
-def rate_at(progress: float) -> float:
-    """A short linear warm-up, then a cosine down to zero."""
-    if progress < WARM_UP:
-        return 0.1 + 0.9 * progress / WARM_UP
-    return (1 + math.cos(math.pi * (progress - WARM_UP) / (1 - WARM_UP))) / 2
 
 
 def train(method: Method, stage: Stage) -> Position:
@@ -89,7 +82,7 @@ def train(method: Method, stage: Stage) -> Position:
             torch.default_generator.set_state(random.get_state())
             method.prepare(position.step, used)
             torch.default_generator.manual_seed(random.initial_seed() + 1 + ranks.rank)
-            _set_rates(method, rate_at(budget.used(position, since_origin=True)) if method.anneals else 1.0)
+            _set_rates(method, method.rate_at(budget.used(position, since_origin=True)))
             recorder.add(stepper.step(method.fetch(draw), used))
             position.step += 1
             position.seconds = time.monotonic() - started
@@ -106,6 +99,7 @@ def train(method: Method, stage: Stage) -> Position:
                 _check_weights(method, stage, position)
                 if ranks.leads:
                     save_state(stage.state, method, position)
+                    stage.saved(position)
                 saved = position.seconds
     return position
 

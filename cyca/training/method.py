@@ -1,6 +1,7 @@
 """What the loop asks of a method, and what it hands back."""
 
 import copy
+import math
 from collections.abc import Iterable
 from typing import Generic, Protocol, TypeVar
 
@@ -13,6 +14,7 @@ from cyca.nets.models import TaskModel
 Batch = dict[str, Tensor]
 Losses = dict[str, Tensor]
 Network = TypeVar("Network", bound=nn.Module)
+WARM_UP = 0.1
 
 
 class Update(Protocol):
@@ -32,11 +34,16 @@ class Method(nn.Module):
     """Networks, their optimisers, and a step. All that changes is a parameter or a buffer, so that it is saved."""
 
     optimisers: list[Optimizer]
-    anneals = True  # whether the learning rate warms up and decays
 
     def __init__(self) -> None:
         super().__init__()
         self.average: Average | None = None
+
+    def rate_at(self, progress: float) -> float:
+        """The share of the learning rate to use: a short linear warm-up, then a cosine down to zero."""
+        if progress < WARM_UP:
+            return 0.1 + 0.9 * progress / WARM_UP
+        return (1 + math.cos(math.pi * (progress - WARM_UP) / (1 - WARM_UP))) / 2
 
     def prepare(self, step: int, progress: float) -> None:
         """Work between steps that needs no gradients. It must come out the same on every rank."""

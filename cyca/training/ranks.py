@@ -2,6 +2,7 @@
 
 import atexit
 import datetime
+import logging
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -39,18 +40,20 @@ class Ranks:
                 "nccl" if device.type == "cuda" else "gloo", timeout=datetime.timedelta(hours=1)
             )
             atexit.register(distributed.destroy_process_group)
+        if distributed.get_rank():
+            logging.getLogger("cyca").setLevel(logging.ERROR)
         return Ranks(device, distributed.get_rank(), count)
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
-    def share(self, indices: Tensor) -> Tensor:
+    def share(self, indices: Tensor, least: int = 1) -> Tensor:
         """This rank's part of a batch that all ranks drew alike."""
-        if len(indices) % self.count or len(indices) < 2 * self.count:
+        if len(indices) % self.count or len(indices) < least * self.count:
             raise UsageError(
                 f"batch_size {len(indices)} cannot be split among {self.count} processes. Use a multiple, at least "
-                f"{2 * self.count}."
+                f"{least * self.count}."
             )
         return indices[self.rank :: self.count]
 

@@ -1,30 +1,33 @@
 """`cyca adapt`: fit a model to unlabelled images, and never hand back a worse one."""
 
 import logging
-from collections.abc import Callable
-from operator import itemgetter
+import threading
 from typing import Any, Unpack, get_args
 
 import torch
+from torch import Tensor
 
-from cyca.data.layout import Item, Layout
+from cyca.checkpoints.format import load_generator
 from cyca.data.selection import select
-from cyca.data.sets import digests_of, refuse
-from cyca.errors import CycaError
-from cyca.files import as_path, digest_of_bytes, write_whole
+from cyca.data.sets import ToUnit
+from cyca.files import as_path, write_whole
+from cyca.inference.restyler import Restyler
 from cyca.methods.guard import judge
 from cyca.methods.head_fitting import refit_head
-from cyca.methods.recipes import ADAPT_RECIPES, MODEL_RECIPES
+from cyca.methods.recipes import ADAPT_RECIPES, MODEL_RECIPES, Recipe
 from cyca.nets.models import TaskModel
 from cyca.reports import page
 from cyca.reports.adaptation import adaptation_sections
 from cyca.settings import AdaptRecipe, PathLike
+from cyca.training.config import Optimisation
 from cyca.training.feeds import Feed
-from cyca.training.loop import Budget, seed_of
+from cyca.training.loop import Budget, Stage, seed_of
 from cyca.training.method import snapshot
 from cyca.workflows.benches import Sources, open_bench
 from cyca.workflows.plans import TrainingOptions, make_plan
-from cyca.workflows.runs import Run
+from cyca.workflows.runs import Run, as_options
+from cyca.workflows.targets import by_content
+from cyca.workflows.translator_training import NAMES, train_translator
 from cyca.workflows.workbench import Workbench
 
 log = logging.getLogger(__name__)
@@ -36,72 +39,116 @@ def adapt(src: Sources, tgt: PathLike, out: PathLike, **options: Unpack[Training
     plan = make_plan(out, options, get_args(AdaptRecipe))
     general, bench = plan.general, open_bench(plan, src)
     recipe = ADAPT_RECIPES[bench.kind][general.recipe]
-    targets, digest = target_images(tgt, options, bench.target_items)
-    with bench.open_run(bench.identity("adapt", **{"--tgt": digest})) as run:
+    layout = select(as_path(tgt), exclude=options.get("exclude", ()), option="--tgt")
+    targets, digest = by_content([bench.target_part(layout)], "--tgt")
+    with bench.open_run("adapt", **{"--tgt": digest}) as run:
         if run.summary is not None:
             return run.summary if bench.ranks.leads else {}
         bench.load(head_may_do=general.recipe == "default")
         source_recipe, trains_source = MODEL_RECIPES[bench.kind][recipe.source], "ckpt" not in bench.files
         settings, source_settings = bench.settings(recipe, plan.method), bench.settings(source_recipe, plan.source)
         images = bench.source_images(), bench.read(targets)
-        default_steps = round(settings.steps / (1 - SOURCE_SHARE * trains_source))
+        default_steps = round(settings.steps * (4 if recipe.translates else 1) / (1 - SOURCE_SHARE * trains_source))
         if options.get("dry_run"):
             return bench.dry_run(settings, default_steps) | {"target_images": len(targets)}
         run.begin(default_steps, options.get("tensorboard", False))
-        families = bench.families(run, images[0], recipe, *[source_recipe] * trains_source)
+        families = bench.families(run, images[0], recipe, *[source_recipe] * (trains_source or recipe.translates))
         source, target = bench.feeds(images, families)
+        stages = _Stages(bench, run)
 
-        source_budget, steps = Budget(), 0
         if trains_source:
-            stage = run.stage("source", general.seed, general.mixed_precision, SOURCE_SHARE)
-            source_budget, steps = stage.budget, bench.fit(source_recipe, source_settings, stage, source)
-            bench.ranks.on_leader(
-                lambda: write_whole(run.folder / "source.safetensors", bench.saved(name=recipe.source, steps=steps))
-            )
+            stages.fit("source", SOURCE_SHARE, source_recipe, source_settings, source)
+        if trains_source or recipe.translates:
+            stages.keep("source", recipe.source)
         bench.aim_at(targets)
-        before = snapshot(bench.model)
+        models = {"source": snapshot(bench.model)}
+        if recipe.translates and (restyle := stages.translator(tgt)) is not None:
+            del source  # its cache makes room for the next
+            source = bench.feeds([bench.source_images(restyle)], families)[0]
+            stages.fit("translated", 0.5, source_recipe, source_settings, source)
+            stages.keep("translated", general.recipe)
+            models["translated"] = snapshot(bench.model)
         fitted = getattr(settings, "fitted_teacher", False)
         if not (fitted and bench.model.trains_head_alone):
-            stage = run.stage("adapt", general.seed, general.mixed_precision, after=source_budget)
-            steps += bench.fit(recipe, settings, stage, source, target)
+            stages.fit("adapt", 1.0, recipe, settings, source, target)
+        if recipe.translates:
+            stages.keep("aligned", general.recipe)
 
-        facts = {"target_images": len(targets), "steps": steps, "augmentations": families}
-        return run.on_leader_alone(lambda: _conclude(bench, run, before, source, target, fitted, facts))
+        facts = {"target_images": len(targets), "steps": stages.steps, "augmentations": families}
+        return run.on_leader_alone(lambda: _conclude(bench, run, models, source, target, fitted, facts))
+
+
+class _Stages:
+    """Each takes its share of what the earlier ones left of the budget."""
+
+    def __init__(self, bench: Workbench, run: Run) -> None:
+        self.bench, self.run, self.steps = bench, run, 0
+
+    def _next(self, name: str, share: float) -> Stage:
+        general = self.bench.general
+        return self.run.stage(name, general.seed, general.mixed_precision, share, Budget(self.steps))
+
+    def fit(self, name: str, share: float, recipe: Recipe, settings: Optimisation, *feeds: Feed) -> None:
+        self.steps += self.bench.fit(recipe, settings, self._next(name, share), *feeds)
+
+    def keep(self, name: str, recipe: str) -> None:
+        file = self.run.folder / f"{name}.safetensors"
+        self.bench.ranks.on_leader(lambda: write_whole(file, self.bench.saved(name=recipe, steps=self.steps)))
+
+    def translator(self, tgt: PathLike) -> ToUnit | None:
+        """Train the generators. Returns how to read a source image through them, unless they went wrong."""
+        bench, folder, budget = self.bench, self.run.folder / "generators", self._next("translator", 0.5).budget
+        shared: Any = {name: value for name in ("exclude", "range", "device") if (value := bench.options.get(name))}
+        summary = train_translator(
+            bench.paths,
+            tgt,
+            folder,
+            labeler=self.run.folder / "source.safetensors",
+            seed=bench.general.seed,
+            config={"recipe": "cycada"} | bench.plan.translator,
+            overwrite=True,
+            **as_options(budget),
+            **shared,
+        )
+        summary = bench.ranks.on_leader(lambda: summary)
+        self.steps += summary["steps"]
+        if NAMES[0] in summary["faults"]:
+            log.warning("The generator went wrong, so the model is adapted without translation.")
+            return None
+        checkpoint, preprocessing = load_generator(folder / NAMES[0]), bench.checkpoint.card.preprocessing
+        restyler, turn = Restyler(checkpoint.network, bench.ranks.device), threading.Lock()
+
+        def restyle(pixels: Tensor) -> Tensor:
+            levels = [preprocessing.input_range] * 2 * (pixels.dtype == torch.uint16)
+            with turn:  # images are read on many threads
+                made = restyler(pixels, restyler.choose(restyler.precisions_for(pixels[0].numpy())), *levels)
+            return preprocessing.to_unit(made.cpu())
+
+        return restyle
 
 
 def _conclude(
-    bench: Workbench, run: Run, before: TaskModel, source: Feed, target: Feed, fitted: bool, facts: dict[str, Any]
+    bench: Workbench, run: Run, models: dict[str, TaskModel], source: Feed, target: Feed, fitted: bool, facts: dict
 ) -> dict[str, Any]:
-    """Choose between the two models, and write the chosen one and the report."""
+    """Choose among the stages' models, and write the chosen one and the report."""
     torch.manual_seed(seed_of(bench.general.seed, "guard"))
     if fitted:
         refit_head(bench.model, source, target)
-    verdict, classes = judge(before, bench.model, source, target), bench.checkpoint.card.classes
-    keeps_source = bench.general.guard and not verdict.improved
-    sections = adaptation_sections(verdict, target, bench.checkpoint.card, keeps_source)
-    if keeps_source:
-        bench.model.load_state_dict(before.state_dict())
-    chosen = "source" if keeps_source else "adapted"
-    reason = f"{verdict.reason} The {chosen} model is kept."
+    chosen, aside = "adapted", ""
+    if "translated" in models and bench.general.guard:
+        last = judge(models["translated"], bench.model, source, target)
+        if not last.improved:
+            bench.model.load_state_dict(models["translated"].state_dict())
+            aside = f"The feature stage is dropped. {last.reason} As for translation: "
+    verdict, card = judge(models["source"], bench.model, source, target), bench.checkpoint.card
+    if bench.general.guard and not verdict.improved:
+        bench.model.load_state_dict(models["source"].state_dict())
+        chosen = "source"
+    reason = f"{aside}{verdict.reason} The {chosen} model is kept."
     log.log(logging.INFO if verdict.improved else logging.WARNING, "%s", reason)
     summary = bench.describe() | facts | {"chosen": chosen, "reason": reason} | verdict.figures
-    report = page.render(run.out.name, reason, summary, [*sections, page.curves(run.history())])
+    sections = [*adaptation_sections(verdict, target, card, chosen == "source"), page.curves(run.history())]
+    report = page.render(run.out.name, reason, summary, sections)
     for when, side in verdict.sides.items():
-        summary[f"shares_{when}"] = dict(zip(classes, side.shares, strict=True))
-    return run.finish(bench.saved(steps=facts["steps"], chosen=chosen), report, summary)
-
-
-def target_images(
-    tgt: PathLike, options: TrainingOptions, choose: Callable[[Layout], list[Item]]
-) -> tuple[list[Item], str]:
-    """In the order of their contents, so that not even the names of class folders can steer training."""
-    layout = select(as_path(tgt), exclude=options.get("exclude", ()), option="--tgt")
-    refuse(layout.unreadable)
-    items = choose(layout)
-    if len(items) < 2:
-        raise CycaError(f"--tgt: {tgt} has one image. Adapting needs more, and best some hundreds.")
-    digests = digests_of([item.path for item in items])
-    ordered = [
-        Item(item.path, item.relative) for _, item in sorted(zip(digests, items, strict=True), key=itemgetter(0))
-    ]
-    return ordered, digest_of_bytes("".join(sorted(digests)).encode())
+        summary[f"shares_{when}"] = dict(zip(card.classes, side.shares, strict=True))
+    return run.finish({run.out: bench.saved(steps=facts["steps"], chosen=chosen)}, report, summary)

@@ -8,7 +8,7 @@ import torch
 from cyca.checkpoints.format import ModelCard, ModelCheckpoint, build_model
 from cyca.data.labels import class_indices, class_names, labelled_items, listed
 from cyca.data.layout import Layout
-from cyca.data.sets import ImageSet, survey
+from cyca.data.sets import ImageSet, ToUnit, survey
 from cyca.errors import CycaError, UsageError
 from cyca.methods.head_fitting import refit_head
 from cyca.methods.recipes import Recipe
@@ -66,8 +66,8 @@ class ClassifierBench(Workbench):
     def defaults(self, recipe: Recipe) -> dict[str, object]:
         return recipe.large if self.large else recipe.small
 
-    def source_images(self) -> ImageSet:
-        return self.read(self.items, self.labels)
+    def source_images(self, to_unit: ToUnit | None = None) -> ImageSet:
+        return self.read(self.items, self.labels, to_unit)
 
     def check_families(self, source: ImageSet) -> list[str]:
         if self.model.trains_head_alone:
@@ -76,7 +76,7 @@ class ClassifierBench(Workbench):
         return safe_families(source, probe, self.large, self.general.seed)
 
     def fit(self, recipe: Recipe, settings: Optimisation, stage: Stage, *feeds: Feed) -> int:
-        if self.large and len(feeds) == 1 and "ckpt" not in self.files:
+        if self.large and len(feeds) == 1 and "ckpt" not in self.files and stage.name == "source":
             torch.manual_seed(seed_of(stage.seed, stage.name))
             refit_head(self.model, feeds[0])  # a random head would send noise into the pretrained layers
         return super().fit(recipe, settings, stage, *feeds)

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
-from cyca.checkpoints.format import SegmenterCard, kind_of
+from cyca.checkpoints.format import SegmenterCard, kind_of, load_generator
 from cyca.data.labels import class_indices, class_names, labelled_items
 from cyca.data.layout import Item
 from cyca.data.masks import Masks, has_masks, one_split
@@ -20,6 +20,7 @@ from cyca.tasks.base import Task, confusion_matrix
 from cyca.tasks.classification import Classification
 from cyca.tasks.segmentation import Segmentation, sampled
 from cyca.workflows.folders import Summary
+from cyca.workflows.judging import judge_generator
 from cyca.workflows.loading import Hints, load_model, load_segmenter
 from cyca.workflows.predicting import answers
 
@@ -27,7 +28,10 @@ from cyca.workflows.predicting import answers
 def evaluate(
     ckpt: PathLike,
     src: PathLike,
+    tgt: PathLike | None = None,
     *,
+    labeler: PathLike | None = None,
+    weights: PathLike | None = None,
     ignore: Sequence[str | int] = (),
     windows: Windows = "auto",
     files_from: FilesFrom | None = None,
@@ -40,11 +44,25 @@ def evaluate(
     device: str = "auto",
     **hints: Unpack[Hints],
 ) -> dict[str, Any]:
-    """Score a model on labelled images, and return what `--json` prints. Unreadable images are counted in `failed`."""
+    """Score a model or judge a generator, and return what `--json` prints. `failed` counts unreadable images."""
     part, chosen, ckpt, src = parse_shard(shard), choose_device(device), as_path(ckpt), as_path(src)
     layout, ignored = select(src, files_from, include, exclude), list(map(str, ignore))
-    exported = OnnxPredictor(ckpt) if ckpt.suffix.lower() == ".onnx" else None
-    if kind_of(ckpt) != "segmenter":
+    exported, kind = OnnxPredictor(ckpt) if ckpt.suffix.lower() == ".onnx" else None, kind_of(ckpt)
+    if kind == "generator":
+        if tgt is None:
+            raise UsageError(f"{ckpt} is a generator. Name images in the wanted style with --tgt.")
+        return judge_generator(
+            load_generator(ckpt, key, None, range),
+            layout.items[part.number :: part.total],
+            select(as_path(tgt), exclude=exclude, option="--tgt").items,
+            None if labeler is None else as_path(labeler),
+            True if weights is None else as_path(weights),
+            chosen,
+            precision,
+        )
+    if tgt or labeler or weights:
+        raise UsageError(f"--tgt, --labeler and --weights are for judging a generator, and {ckpt} is none. Drop them.")
+    if kind != "segmenter":
         if has_masks(layout) and not any(item.label for item in layout.items):
             raise UsageError(
                 f"--src: {src} has masks, but {ckpt} is no segmenter. Give class folders, a list or a CSV."

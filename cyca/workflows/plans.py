@@ -28,7 +28,7 @@ class TrainingOptions(Hints, total=False):
     steps: int | None
     time: str | None
     seed: int | None
-    config: PathLike | None
+    config: PathLike | dict[str, Any] | None
     exclude: Sequence[str]
     ignore: Sequence[str | int]
     weights: PathLike | None
@@ -61,19 +61,38 @@ class Plan:
     general: General
     method: dict[str, Any]  # the config's settings for the recipe's method
     source: dict[str, Any]  # and, under [source], those for training a source model first
+    translator: dict[str, Any]  # and, under [translator], those for the generators of `adapt --recipe cycada`
     seconds: float | None
     options: TrainingOptions
     started: float
 
+    def identity(self, command: str) -> dict[str, Any]:
+        """The options that decide the result, apart from the budget and the files."""
+        flags: dict[str, Any] = dict(self.options)
+        general = self.general.model_dump(exclude={"recipe", "arch", "seed", "steps", "time"}, exclude_defaults=True)
+        return {
+            "command": command,
+            **{f"--{name}": flags.get(name) for name in ("classes", "size", "mean", "std", "range", "key")},
+            "--ignore": list(flags.get("ignore") or ()) or None,
+            **{f"--{name}": getattr(self.general, name) for name in ("recipe", "arch", "seed")},
+            "--config": [general, self.method, self.source, *[self.translator] * bool(self.translator)],
+        }
 
-def make_plan(out: PathLike, options: TrainingOptions, recipes: Sequence[str]) -> Plan:
+    def budget_for(self, default_steps: int) -> dict[str, int | None]:
+        return {"steps": None if self.seconds else self.general.steps or default_steps}
+
+
+def make_plan(out: PathLike, options: TrainingOptions, recipes: Sequence[str], folder: bool = False) -> Plan:
     started, out = time.monotonic(), as_path(out)
+    out = out.resolve() if out.name in ("", "..") else out
     if unknown := options.keys() - TrainingOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    if out.suffix.lower() != ".safetensors":
+    if folder and (out.is_file() or out.suffix.lower() == ".safetensors"):
+        raise UsageError(f"--out: {out} is a file's name. Name a folder for the two generators.")
+    if not folder and out.suffix.lower() != ".safetensors":
         raise UsageError(f"--out: {out} must end in .safetensors. `cyca export` makes ONNX from that file.")
     file = options.get("config")
-    config = _read_config(as_path(file)) if file else {}
+    config = dict(file) if isinstance(file, dict) else _read_config(as_path(file)) if file else {}
     flags = {name: value for name, value in options.items() if name in General.model_fields and value is not None}
     if "steps" in flags or "time" in flags:
         config = {name: value for name, value in config.items() if name not in ("steps", "time")}
@@ -82,10 +101,11 @@ def make_plan(out: PathLike, options: TrainingOptions, recipes: Sequence[str]) -
         raise UsageError("--steps and --time both set the budget. Drop one of them.")
     if general.recipe not in recipes:
         raise UsageError(f"--recipe: there is no {general.recipe!r}. Choose from {', '.join(recipes)}.")
-    source = config.pop("source", {})
-    if not isinstance(source, dict):
-        raise UsageError("--config: source is a table of settings. Name the images with --src.")
-    return Plan(out, general, config, source, parse_duration(general.time) if general.time else None, options, started)
+    source, translator = config.pop("source", {}), config.pop("translator", {})
+    if not isinstance(source, dict) or not isinstance(translator, dict):
+        raise UsageError("--config: source and translator are tables of settings. Name the images with --src.")
+    seconds = parse_duration(general.time) if general.time else None
+    return Plan(out, general, config, source, translator, seconds, options, started)
 
 
 def _read_config(file: Path) -> dict[str, Any]:

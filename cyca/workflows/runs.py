@@ -4,7 +4,7 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from cyca.errors import CycaError, UsageError
 from cyca.files import check_replaceable, digest_of_bytes, digest_of_file, run_folder, write_whole
 from cyca.training.loop import Budget, Stage
 from cyca.training.ranks import Ranks
+from cyca.workflows.plans import Plan
 
 log = logging.getLogger(__name__)
 Value = TypeVar("Value")
@@ -25,11 +26,12 @@ SECONDS_TO_FINISH = 6.0  # for judging the result and writing the report
 class Run(contextlib.ExitStack):
     """Only the first rank touches files. `summary` is set if the command has finished before."""
 
-    def __init__(
-        self, out: Path, identity: dict[str, Any], budget: Budget, ranks: Ranks, overwrite: bool, started: float
-    ) -> None:
+    def __init__(self, plan: Plan, identity: dict[str, Any], ranks: Ranks, files: Sequence[Path] = ()) -> None:
+        """`files` are the results, where --out is a folder."""
         super().__init__()
-        self.out, self.folder, self.ranks, self.budget, self.started = out, run_folder(out), ranks, budget, started
+        self.out, self.folder, self.ranks, self.started = plan.out, run_folder(plan.out), ranks, plan.started
+        self.budget, self.files = Budget(plan.general.steps, plan.seconds), list(files or [plan.out])
+        overwrite = plan.options.get("overwrite", False)
         self.log_file, self.report_file = self.folder / "log.jsonl", self.folder / "report.html"
         self._boards: Any = None
         self._notes: dict[str, Any] = ranks.on_leader(
@@ -40,9 +42,10 @@ class Run(contextlib.ExitStack):
     def _examine(self, identity: dict[str, Any], overwrite: bool) -> dict[str, Any]:
         """The notes to go on with. Nothing is written until `begin`, so a refusal or a dry run leaves no trace."""
         budget, notes = [self.budget.steps, self.budget.seconds], self._read_notes()
-        digest = digest_of_file(self.out) if self.out.is_file() else None
-        if digest not in notes.get("digests", []):
-            check_replaceable(self.out, overwrite)
+        digests = [digest_of_file(file) if file.is_file() else None for file in self.files]
+        for file, digest in zip(self.files, digests, strict=True):
+            if digest is None or digest not in notes.get("digests", []):
+                check_replaceable(file, overwrite)
         changed = [name for name in identity if notes and notes["identity"].get(name) != identity[name]]
         same_budget = notes.get("budget") == budget
         if notes and not same_budget and not _grows(notes, self.budget):
@@ -52,7 +55,7 @@ class Run(contextlib.ExitStack):
                 f"--out: {self.out} belongs to a run with another {', '.join(changed)}. Choose another --out, or "
                 "add --overwrite to start afresh."
             )
-        if not changed and same_budget and "summary" in notes and notes["digests"][-1] == digest:
+        if not changed and same_budget and "summary" in notes and notes["digests"][-len(digests) :] == digests:
             log.info("Nothing to do: %s is finished. More --steps would extend it.", self.out)
             return notes
         self._afresh = bool(changed) or not notes
@@ -62,7 +65,7 @@ class Run(contextlib.ExitStack):
             "identity": identity,
             "budget": budget,
             "kept": kept,
-            "digests": [digest] * (digest is not None),
+            "digests": [digest for digest in digests if digest],
         }
 
     def begin(self, default_steps: int, tensorboard: bool) -> None:
@@ -78,7 +81,10 @@ class Run(contextlib.ExitStack):
             raise CycaError(f"--out: another run is writing {self.out}. Wait for it, or choose another name.") from None
         except OSError as error:
             raise CycaError(f"--out: cannot write in {self.folder}: {error.strerror}. Choose another place.") from None
-        stale = [".cyca-*.part", *["state-*.safetensors", "source.safetensors", "log.jsonl"] * self._afresh]
+        stale = [
+            ".cyca-*.part",
+            *["state-*.safetensors", "source.safetensors", "log.jsonl", "samples/*.png"] * self._afresh,
+        ]
         for path in [path for pattern in stale for path in self.folder.glob(pattern)]:
             path.unlink()
         self._notes["steps"] = self.budget.steps
@@ -147,20 +153,26 @@ class Run(contextlib.ExitStack):
                 lines[line["stage"], line["step"]] = line
         return list(lines.values())
 
-    def finish(self, checkpoint: bytes, report: str, summary: dict[str, Any]) -> dict[str, Any]:
-        summary = {
-            "out": str(self.out),
-            **summary,
-            "seconds": round(time.monotonic() - self.started, 1),
-            "report": str(self.report_file),
-        }
+    def publish(self, contents: Mapping[Path, bytes], report: str) -> None:
         write_whole(self.report_file, report.encode(errors="replace"))
         # Noted first, so that a kill between the two writes leaves no file that looks like someone else's.
-        self._notes["digests"].append(digest_of_bytes(checkpoint))
-        self._notes["summary"] = summary
+        for file in self.files:
+            stays = digest_of_file(file) if file not in contents and file.is_file() else None
+            self._notes["digests"].append(digest_of_bytes(contents[file]) if file in contents else stays)
         self._save()
-        write_whole(self.out, checkpoint)
-        return summary
+        for file, content in contents.items():
+            write_whole(file, content)
+
+    def finish(self, contents: Mapping[Path, bytes], report: str, summary: dict[str, Any]) -> dict[str, Any]:
+        seconds = round(time.monotonic() - self.started, 1)
+        self._notes["summary"] = {"out": str(self.out), **summary, "seconds": seconds, "report": str(self.report_file)}
+        self.publish(contents, report)
+        return self._notes["summary"]
+
+
+def as_options(budget: Budget) -> dict[str, Any]:
+    """For a command that is run as a stage of another."""
+    return {"steps": budget.steps, "time": budget.seconds and f"{max(budget.seconds, 0.1):.1f}s"}
 
 
 def _grows(notes: dict[str, Any], budget: Budget) -> bool:

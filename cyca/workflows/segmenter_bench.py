@@ -12,7 +12,7 @@ from cyca.data.labels import listed
 from cyca.data.layout import Item, Layout
 from cyca.data.legends import colours_for
 from cyca.data.masks import MaskedSet, Masks, one_split
-from cyca.data.sets import ImageSet, survey
+from cyca.data.sets import ImageSet, ToUnit, survey
 from cyca.errors import CycaError
 from cyca.methods.recipes import Recipe
 from cyca.methods.style_check import safe_families
@@ -39,8 +39,8 @@ class SegmenterBench(Workbench):
         self.masks.check_files()
         return [self.masks.digest]
 
-    def target_items(self, layout: Layout) -> list[Item]:
-        return one_split(layout, "--tgt", "train").items
+    def target_part(self, layout: Layout) -> Layout:
+        return one_split(layout, "--tgt", "train")
 
     def checkpoint_at(self, path: Path) -> ModelCheckpoint:
         options = self.options
@@ -81,9 +81,9 @@ class SegmenterBench(Workbench):
         gentle = {} if self.model.takes_crops else {"encoder_share": 0.02}  # type: ignore[attr-defined]
         return recipe.large | gentle if self.is_pretrained else recipe.small
 
-    def source_images(self) -> ImageSet:
+    def source_images(self, to_unit: ToUnit | None = None) -> ImageSet:
         preprocessing = self.checkpoint.card.preprocessing
-        return MaskedSet(self.masks, preprocessing.to_unit, preprocessing.input_range)
+        return MaskedSet(self.masks, to_unit or preprocessing.to_unit, preprocessing.input_range)
 
     def aim_at(self, targets: Sequence[Item]) -> None:
         self.checkpoint = self.checkpoint.with_card(frame=survey(targets)[0])

@@ -23,7 +23,7 @@ def train_model(src: Sources, out: PathLike, **options: Unpack[TrainingOptions])
     plan = make_plan(out, options, get_args(ModelRecipe))
     bench = open_bench(plan, src)
     recipe = MODEL_RECIPES[bench.kind][plan.general.recipe]
-    with bench.open_run(bench.identity("train model")) as run:
+    with bench.open_run("train model") as run:
         if run.summary is not None:
             return run.summary if bench.ranks.leads else {}
         bench.load()
@@ -61,7 +61,9 @@ def train_model(src: Sources, out: PathLike, **options: Unpack[TrainingOptions])
                     )
                 )
             log.info("%s", verdict)
-            return run.finish(bench.saved(steps=steps), page.render(plan.out.name, verdict, summary, sections), summary)
+            return run.finish(
+                {plan.out: bench.saved(steps=steps)}, page.render(plan.out.name, verdict, summary, sections), summary
+            )
 
         return run.on_leader_alone(finish)
 

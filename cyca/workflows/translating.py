@@ -73,6 +73,7 @@ def translate(
     ckpt: PathLike | None = None,
     out: PathLike | None = None,
     *,
+    labeler: PathLike | None = None,
     files_from: FilesFrom | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
@@ -112,6 +113,8 @@ def translate(
 
     if STANDARD_STREAM in (str(source), str(target)):
         assert source is not None
+        if labeler is not None:
+            raise UsageError("--labeler compares files. Name them with --src and --out, or drop it.")
         return _through_pipe(source, target, translator, overwrite, on_record)
 
     layout = select(source, files_from, include, exclude, without=target if to_folder else None)
@@ -122,6 +125,8 @@ def translate(
     inputs = [str(ckpt), str(source), *(item.path for item in (*layout.items, *layout.companions))]
     outputs = OutputFolder(target, inputs) if to_folder else OutputFolder(target.parent, inputs, run_folder(target))
     _announce_companions(layout, jobs)
+    if labeler is not None:
+        on_record = _with_labels_kept(on_record, as_path(labeler), layout, checkpoint, chosen_device)
     summary = write_folder(
         layout,
         jobs,
@@ -137,6 +142,23 @@ def translate(
     summary.out = target
     log_summary(summary)
     return summary
+
+
+def _with_labels_kept(
+    on_record: OnRecord, labeler: Path, layout: Layout, checkpoint: GeneratorCheckpoint, device: torch.device
+) -> OnRecord:
+    """Judged on the files themselves, so that outputs of an earlier run get their figure too."""
+    from cyca.workflows.judging import LabelCheck, relevelled
+
+    check, ranges = LabelCheck(labeler, layout.items, device), checkpoint.card.preprocessing
+
+    def extended(record: Record) -> None:
+        if "out" in record:
+            before, after = (read_picture(str(record[name])).pixels for name in ("src", "out"))
+            record["labels_kept"] = check(before, relevelled(after, ranges.output_range, ranges.input_range))
+        on_record(record)
+
+    return extended
 
 
 class _Translator:

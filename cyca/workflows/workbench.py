@@ -1,7 +1,6 @@
 """What `train model` and `adapt` both need before their first step: data, a model, and the two joined."""
 
 import json
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 
 from cyca.checkpoints.format import ModelCheckpoint, kind_of
 from cyca.data.layout import Item, Layout
-from cyca.data.sets import ImageSet, digests_of
+from cyca.data.sets import ImageSet, ToUnit, digests_of
 from cyca.errors import UsageError
 from cyca.files import as_path, check_not_input, digest_of_bytes, digest_of_file, run_folder
 from cyca.methods.recipes import Recipe
@@ -23,7 +22,7 @@ from cyca.tasks.base import Task
 from cyca.training.augmentation import FAMILIES
 from cyca.training.config import Optimisation
 from cyca.training.feeds import Feed, cached
-from cyca.training.loop import Budget, Stage, seed_of, train
+from cyca.training.loop import Stage, seed_of, train
 from cyca.training.method import Method
 from cyca.training.ranks import Ranks
 from cyca.workflows.loading import Hints, stated_preprocessing
@@ -45,9 +44,8 @@ class Workbench:
 
     def __init__(self, plan: Plan, layouts: Sequence[tuple[Path, Layout]]) -> None:
         self.plan, self.general, self.options = plan, plan.general, plan.options
+        self.paths = [path for path, _ in layouts]
         self.ranks = Ranks.join(self.options.get("device", "auto"))
-        if not self.ranks.leads:
-            logging.getLogger("cyca").setLevel(logging.ERROR)
         given: dict[str, Any] = dict(self.options)
         self.hints: Any = {name: given.get(name) for name in Hints.__annotations__} | {"arch": self.general.arch}
         self.files = {name: as_path(given[name]) for name in ("ckpt", "head", "weights") if given.get(name)}
@@ -83,38 +81,24 @@ class Workbench:
     def defaults(self, recipe: Recipe) -> dict[str, object]:
         raise NotImplementedError
 
-    def source_images(self) -> ImageSet:
+    def source_images(self, to_unit: ToUnit | None = None) -> ImageSet:
         raise NotImplementedError
 
     def check_families(self, source: ImageSet) -> list[str]:
         raise NotImplementedError
 
-    def target_items(self, layout: Layout) -> list[Item]:
-        return layout.items
+    def target_part(self, layout: Layout) -> Layout:
+        return layout
 
     def aim_at(self, targets: Sequence[Item]) -> None:
         """Note in the model what kind of files it will be given from now on."""
 
-    def identity(self, command: str, **more: object) -> dict[str, Any]:
-        """All that decides the result, apart from the budget."""
-        flags: dict[str, Any] = dict(self.options)
-        return {
-            "command": command,
-            "--src": self._source,
-            **{
-                f"--{name}": digest_of_file(self.files[name]) if name in self.files else None
-                for name in ("ckpt", "head", "weights")
-            },
-            **{f"--{name}": flags.get(name) for name in ("classes", "size", "mean", "std", "range", "key")},
-            "--ignore": list(flags.get("ignore") or ()) or None,
-            **{f"--{name}": getattr(self.general, name) for name in ("recipe", "arch", "seed")},
-            "--config": [
-                self.general.model_dump(exclude={"recipe", "arch", "seed", "steps", "time"}, exclude_defaults=True),
-                self.plan.method,
-                self.plan.source,
-            ],
-            **more,
+    def open_run(self, command: str, **more: object) -> Run:
+        files = {
+            f"--{name}": digest_of_file(self.files[name]) if name in self.files else None
+            for name in ("ckpt", "head", "weights")
         }
+        return Run(self.plan, self.plan.identity(command) | {"--src": self._source} | files | more, self.ranks)
 
     def load(self, head_may_do: bool = False) -> None:
         """Load or make the model."""
@@ -151,20 +135,17 @@ class Workbench:
 
     def settings(self, recipe: Recipe, overrides: dict[str, Any]) -> Any:
         settings = checked(recipe.settings, self.defaults(recipe) | overrides)
-        self.ranks.share(torch.arange(settings.batch_size))
+        self.ranks.share(torch.arange(settings.batch_size), least=2)  # for batch norm
         return settings
 
-    def read(self, items: Sequence[Item], labels: torch.Tensor | None = None) -> ImageSet:
+    def read(
+        self, items: Sequence[Item], labels: torch.Tensor | None = None, to_unit: ToUnit | None = None
+    ) -> ImageSet:
         preprocessing = self.checkpoint.card.preprocessing
-        return ImageSet(items, labels, preprocessing.to_unit, preprocessing.input_range)
-
-    def open_run(self, identity: dict[str, Any]) -> Run:
-        budget = Budget(self.general.steps, self.plan.seconds)
-        return Run(self.plan.out, identity, budget, self.ranks, self.options.get("overwrite", False), self.plan.started)
+        return ImageSet(items, labels, to_unit or preprocessing.to_unit, preprocessing.input_range)
 
     def dry_run(self, settings: Optimisation, default_steps: int) -> dict[str, Any]:
-        steps = None if self.plan.seconds else self.general.steps or default_steps
-        every = self.general.model_dump() | settings.model_dump() | {"steps": steps}
+        every = self.general.model_dump() | settings.model_dump() | self.plan.budget_for(default_steps)
         return self.describe() | {"preprocessing": self.checkpoint.card.preprocessing.model_dump(), "settings": every}
 
     def families(self, run: Run, source: ImageSet, *recipes: Recipe) -> list[str]:

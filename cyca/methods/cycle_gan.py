@@ -1,0 +1,164 @@
+"""The pixel level of CyCADA (Hoffman et al., 2018). CycleGAN (Zhu et al., 2017) is the same step with other weights."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cyca.nets.critics import PatchCritic
+from cyca.nets.generators import Generator
+from cyca.nets.ops import TrainingOps
+from cyca.nets.pixels import like
+from cyca.tasks.segmentation import class_shares, sampled
+from cyca.training.config import Translation
+from cyca.training.galleries import Gallery, as_signed
+from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, adam
+
+LEAST_SHARE = 0.002  # of each domain, for a kind of region to be compared at all
+
+
+class Pool(nn.Module):
+    """Earlier fakes for the discriminator (Shrivastava et al., 2017), with their maps."""
+
+    count: Tensor
+    images: Tensor
+    maps: Tensor
+
+    def __init__(self, size: int, image: Tensor, regions: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("images", torch.zeros(size, *image.shape))
+        self.register_buffer("maps", regions.new_zeros(size, *regions.shape))
+
+    def forward(self, images: Tensor, maps: Tensor) -> tuple[Tensor, Tensor]:
+        """Until it is full it stores each image. Then half of them change places with a stored one."""
+        size, count = len(self.images), min(len(self.images), len(images))
+        turns = self.count + torch.arange(count, device=images.device)
+        filling = self.count < size
+        slots = torch.where(filling, turns % max(size, 1), torch.rand(size, device=images.device).argsort()[:count])
+        swaps = ~filling & (torch.rand(count, device=images.device) < 0.5)
+        results = []
+        for store, new in (self.images, images.detach()), (self.maps, maps):
+            old, swap = store[slots], swaps.view(-1, *[1] * (new.ndim - 1))
+            store[slots] = torch.where(filling | swap, new[:count], old)
+            results.append(torch.cat([torch.where(swap, old, new[:count]), new[count:]]))
+        self.count += count
+        return results[0], results[1]
+
+
+class CycleGan(Method):
+    """Index 0 is the direction from source to target throughout, and 1 is the way back.
+
+    Each generator works at the size of its own domain's files, which is where it will be used.
+    """
+
+    shared: Tensor
+
+    def __init__(
+        self,
+        generators: Sequence[Generator],
+        galleries: Sequence[Gallery],
+        settings: Translation,
+        labeler: Callable[[Tensor], Tensor] | None,
+        kinds: int,
+        device: torch.device,
+    ) -> None:
+        """`labeler` gives logits for images in -1..1. The galleries' maps have `kinds` of region."""
+        super().__init__()
+        self.galleries, self.settings, self.labeler = galleries, settings, labeler
+        self.generators: Any = nn.ModuleList(generators)
+        self.critics, self.pools = nn.ModuleList(), nn.ModuleList()
+        for generator, gallery in zip(generators, galleries, strict=True):
+            gallery.turn_to(0)
+            channels, halvings = generator.shape.out_channels, min(max(min(gallery.crop).bit_length() - 4, 1), 3)
+            self.critics.append(PatchCritic(channels, kinds, settings.critic_width, halvings, settings.critic_norm))
+            regions = gallery.take(torch.arange(1))[1][0]
+            self.pools.append(Pool(settings.pool, torch.empty(channels, *gallery.crop), regions))
+        self.register_buffer("shared", torch.ones(kinds))
+        self.to(device)
+        self.generators.to(memory_format=torch.channels_last)
+        self.average = Average(self.generators, settings.average_decay)
+        self.optimisers = [
+            adam([(networks.parameters(), rate)], settings.weight_decay, settings.beta1)
+            for networks, rate in ((self.generators, settings.learning_rate), (self.critics, settings.critic_rate))
+        ]
+
+    def rate_at(self, progress: float) -> float:
+        return min(2 * (1 - progress), 1)
+
+    def prepare(self, step: int, progress: float) -> None:
+        for gallery in self.galleries:
+            gallery.turn_to(step)
+        if len(self.shared) > 1 and step % 500 == 0:
+            self.shared.copy_(torch.minimum(*(one.shares(len(self.shared)) for one in self.galleries)) > LEAST_SHARE)
+
+    def fetch(self, draw: Draw) -> Batch:
+        batch = {}
+        for side, gallery in enumerate(self.galleries):
+            batch[f"x{side}"], batch[f"map{side}"] = gallery.take(
+                draw(torch.ones(gallery.count), self.settings.batch_size)
+            )
+        return batch
+
+    def step(self, batch: Batch, progress: Tensor, update: Update) -> Losses:
+        settings, ops = self.settings, TrainingOps()
+        real, maps = [as_signed(batch[f"x{side}"]) for side in (0, 1)], [batch["map0"], batch["map1"]]
+        parts: dict[str, list[Tensor]] = {}
+        fakes = []
+        for side, other in (0, 1), (1, 0):
+            forth, back, x = self.generators[side], self.generators[other], real[side]
+            if settings.identity:
+                fake, same = forth.run(ops, torch.cat([x, like(real[other], x)])).float().chunk(2)
+                parts.setdefault("identity", []).append(F.l1_loss(same, like(real[other], same)))
+            else:
+                fake = forth.run(ops, x).float()
+            fakes.append(fake)
+            returned = back.run(ops, like(fake, real[other])).float()
+            parts.setdefault("cycle", []).append(F.l1_loss(like(returned, x), x))
+            parts.setdefault("adversarial", []).append(self._squares(self.critics[side](fake), maps[side], 1))
+            if settings.anchor:
+                parts.setdefault("anchor", []).append(F.l1_loss(fake, like(x, fake)))
+            if settings.halo:
+                parts.setdefault("halo", []).append(_new_slopes(like(x, fake), fake))
+            if self.labeler is not None:
+                count = settings.semantic_images or len(x)
+                with torch.no_grad():
+                    labels = self.labeler(x[:count]).argmax(1)
+                parts.setdefault("semantic", []).append(F.cross_entropy(self.labeler(fake[:count]), labels))
+        losses = {name: forth + back for name, (forth, back) in parts.items()}
+        weights = {name: getattr(settings, name) for name in losses}
+        weights["anchor"] = settings.anchor * (1 - 8 * progress).clamp(min=0)
+        update(torch.stack([weights[name] * loss for name, loss in losses.items()]).sum(), self.optimisers[0])
+
+        verdicts = []
+        for side, other in (0, 1), (1, 0):
+            fake, regions = self.pools[side](fakes[side], maps[side])
+            on_real, on_fake = self.critics[side](torch.cat([like(real[other], fake), fake])).chunk(2)
+            verdicts.append((self._squares(on_real, maps[other], 1) + self._squares(on_fake, regions, 0)) / 2)
+        losses["discriminator"] = verdicts[0] + verdicts[1]
+        update(losses["discriminator"], self.optimisers[1])
+        return losses
+
+    def _squares(self, scores: Tensor, regions: Tensor, wanted: int) -> Tensor:
+        """The least-squares GAN loss. Each place is judged as its own kind of region, and kinds count about alike.
+
+        Otherwise a domain with less sky would be imitated by darkening the sky.
+        """
+        if scores.shape[1] == 1:
+            return (scores - wanted).square().mean()
+        kinds = sampled(regions, scores.shape[2:]).long()
+        weights = (self.shared / (class_shares(kinds).mean(0)[: len(self.shared)] + 0.05))[kinds]
+        return (weights * (scores.gather(1, kinds[:, None])[:, 0] - wanted).square()).sum() / weights.sum().clamp(min=1)
+
+
+def _new_slopes(x: Tensor, fake: Tensor) -> Tensor:
+    """How far the output changes from place to place where the input does not. Halos and blotches are such."""
+    excesses = []
+    for scale in 4, 3:
+        x, fake = F.avg_pool2d(x, scale), F.avg_pool2d(fake, scale)
+        for axis in 2, 3:
+            allowed = 1.5 * x.diff(dim=axis).abs().amax(1, keepdim=True)
+            excesses.append((fake.diff(dim=axis).abs() - allowed).relu().mean())
+    return torch.stack(excesses).mean()

@@ -1,0 +1,29 @@
+"""Sample sheets: pictures beside what was made of them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cyca.data.images import Picture, encode
+from cyca.nets.pixels import conformed
+
+SHEET_WIDTH = 1440
+
+
+def sheet(rows: Sequence[Tensor]) -> Tensor:
+    """One CHW uint8 picture of batches in 0..1, one below the other. Small images are enlarged without smoothing."""
+    height, width = rows[0].shape[2:]
+    across = min(max(SHEET_WIDTH // max(width, 90), 3), *map(len, rows))
+    scale = SHEET_WIDTH / max(across, 3) / width
+    size = (round(height * scale), round(width * scale)) if scale < 1 else (height * int(scale), width * int(scale))
+    lines = []
+    for row in rows:
+        x = conformed(row[:across].float().cpu(), 3, size if scale < 1 else (height, width))
+        lines.append(torch.cat(list(F.pad(F.interpolate(x, size), (0, 2, 0, 2), value=1)), 2))
+    return (torch.cat(lines, 1).nan_to_num().clamp(0, 1) * 255).round().byte()
+
+
+def as_png(x: Tensor) -> bytes:
+    return encode(Picture(x.permute(1, 2, 0).contiguous().numpy()), "png")
