@@ -10,6 +10,7 @@ from cyca.errors import CycaError, UsageError
 
 if TYPE_CHECKING:
     from cyca.workflows.adapting import adapt
+    from cyca.workflows.augmenting import augment
     from cyca.workflows.demo import demo
     from cyca.workflows.evaluating import evaluate
     from cyca.workflows.exporting import export
@@ -24,6 +25,7 @@ __all__ = [
     "CycaError",
     "UsageError",
     "adapt",
+    "augment",
     "demo",
     "evaluate",
     "export",
@@ -36,6 +38,7 @@ __all__ = [
 
 _WORKFLOWS = {
     "adapt": "adapting",
+    "augment": "augmenting",
     "demo": "demo",
     "evaluate": "evaluating",
     "predict": "predicting",

@@ -10,7 +10,8 @@ PathLike = str | os.PathLike[str]
 Precision = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 BatchNormStatistics = Literal["stored", "image"]
 Windows = Literal["auto", "always", "never"]
-ModelRecipe = Literal["default", "plain"]
+ModelRecipe = Literal["default", "plain", "mada"]
+AugmentRecipe = Literal["default", "mada"]
 AdaptRecipe = Literal["default", "adda", "dann", "confusion", "cycada"]
 TranslatorRecipe = Literal["default", "cycada", "cyclegan"]
 
@@ -19,6 +20,7 @@ MAX_PIXELS = 250_000_000
 MAX_SIDE = 65_535
 MAX_FILE_BYTES = 8 * MAX_PIXELS + 2**20  # uncompressed 16-bit RGBA
 MIN_TILE = 32
+MAX_COPIES = 100
 
 SUFFIXES = {
     "png": (".png",),

@@ -77,7 +77,7 @@ def test_augmentations_that_destroy_the_classes_are_left_out(differ, destroying)
     assert not used & destroying and used >= {"shift", "blur", "flip" if differ == "colour" else "texture"}
 
 
-@pytest.mark.parametrize("config", sorted((ROOT / "examples").glob("*.toml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("config", ["adda-digits", "cycada-features"])
 def test_the_papers_settings_run(config):
     summary = report(
         "adapt",
@@ -86,7 +86,7 @@ def test_the_papers_settings_run(config):
         "--tgt",
         bars("tgt", 4, shifted=True),
         "--config",
-        config,
+        ROOT / f"examples/{config}.toml",
         "--steps",
         4,
         "--out",
@@ -136,10 +136,11 @@ def test_pretrained_backbone(trained):
 
 
 def test_demo_closes_a_real_gap(monkeypatch):
-    monkeypatch.setitem(demo.STEPS, "adapt", 400)
+    monkeypatch.setitem(demo.STEPS, "adapt", 400), monkeypatch.setitem(demo.STEPS, "translator", 30)
     summary = report("demo")
     assert summary["accuracy_after"] > summary["accuracy_before"] + 0.05
     assert Path(summary["onnx"]).is_file() and Path(summary["report"]).is_file()
+    assert files(summary["restyled"]) == files("cyca-demo/pictures/clean") and len(files(summary["samples"])) == 1200
     assert "Nothing to do" in cyca(*summary["commands"][2].split()[1:]).stderr
     write("mine/notes.txt", "")
     cyca("demo", "--out", "mine", status=2)

@@ -12,18 +12,26 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from cyca.data.sets import turn_in_class
+from cyca.data.sets import ImageSet, turn_in_class
 from cyca.methods.adda import Adda
+from cyca.methods.ascent import ascend
+from cyca.methods.cycle_gan import CycleGan, Pool
 from cyca.methods.head_fitting import fit_head
+from cyca.methods.mada import Mada
+from cyca.methods.mean_teacher import MeanTeacher
 from cyca.methods.self_training import SelfTraining
 from cyca.methods.supervised import Supervised
+from cyca.nets.autoencoders import AutoEncoder
 from cyca.nets.classifier import Classifier
 from cyca.nets.folding import fold_batch_norms
+from cyca.nets.generators import GeneratorShape, build_generator
 from cyca.nets.models import Preprocessing
 from cyca.tasks.classification import Classification
+from cyca.tasks.segmentation import Segmentation
 from cyca.training import config
 from cyca.training.augmentation import FAMILIES, augment
 from cyca.training.feeds import Feed
+from cyca.training.galleries import Gallery
 from cyca.training.ranks import Ranks
 from cyca.training.stepper import Stepper
 
@@ -43,6 +51,9 @@ class Fixed:
 
     def classes_of(self, indices):
         return self.labels[indices]
+
+    def shares_of(self, indices):
+        return None
 
 
 @pytest.fixture
@@ -72,7 +83,7 @@ def assert_same(ours, theirs):
 def test_supervised_step(parts):
     model, source, _ = parts
     twin = copy.deepcopy(model.network)
-    method = Supervised(model, source, config.Optimisation(learning_rate=0.01, smoothing=0.1, weight_decay=0.5))
+    method = Supervised(model, source, config.Supervision(learning_rate=0.01, smoothing=0.1, weight_decay=0.5))
     losses, optimiser = run_steps(method), torch.optim.AdamW(twin.parameters(), 0.01, weight_decay=0.5)
     heads = []
     for _ in range(2):
@@ -251,3 +262,142 @@ def test_turn_in_class(labels):
     assert turn_in_class(torch.tensor(labels)).tolist() == [
         labels[:index].count(label) for index, label in enumerate(labels)
     ]
+
+
+def test_segmentation_loss_weighs_classes_and_never_blends_ids():
+    logits, labels = torch.randn(2, 3, 4, 4), torch.tensor([0, 0, 0, 2, 255])[torch.randint(5, (2, 4, 4))].byte()
+    weights = torch.tensor([((labels == c).float().mean() + 1e-3) ** -0.5 for c in range(3)])
+    expected = F.cross_entropy(logits, labels.long(), weights, ignore_index=255)
+    larger = labels.repeat_interleave(3, 1).repeat_interleave(3, 2)
+    torch.testing.assert_close(Segmentation().loss(logits, larger, balance=0.5), expected)
+    assert Segmentation().loss(logits, torch.full_like(labels, 255)) == 0
+    assert set(Segmentation().follow(labels, torch.rand(2, 9, 9, 2) * 2 - 1).unique().tolist()) <= {0, 2, 255}
+
+
+class PerPixel(Classifier):
+    def late(self, x):
+        return x, self.network(x)
+
+    @property
+    def head(self):
+        return self.network
+
+
+def test_mean_teacher_step():
+    torch.manual_seed(0)
+    model = PerPixel(nn.Conv2d(1, 3, 3, padding=1), Preprocessing(size=(8, 8), mean=(0,), std=(1,)))
+    source, target = (Feed(Fixed(seed), model, Segmentation(), (), mixed=False) for seed in (0, 1))
+    xs, xt = source.images.x, target.images.x
+    ys = source.images.labels = torch.where(xs[:, 0] < 0.2, 255, (xs[:, 0] * 6).long()).byte()
+    source.images.classes_of = lambda indices: indices % 3
+    twin, teacher = copy.deepcopy(model.network), copy.deepcopy(model.network)
+    settings = config.MeanTeacher(
+        learning_rate=0.01,
+        weight_decay=0,
+        smoothing=0,
+        balance=0,
+        target_balance=0,
+        alignment=0,
+        matching=0,
+        mixing=1,
+        consistency=0.7,
+    )
+    run_steps(MeanTeacher(model, source, target, settings))
+    optimiser, pasted = torch.optim.Adam(twin.parameters(), 0.01), ys != 255
+    for _ in range(2):
+        mixed, labels = torch.where(pasted[:, None], xs, xt), torch.where(pasted, ys, teacher(xt).argmax(1))
+        descend(
+            F.cross_entropy(twin(xs), ys.long(), ignore_index=255) + 0.7 * F.cross_entropy(twin(mixed), labels),
+            optimiser,
+        )
+        teacher.load_state_dict(twin.state_dict())  # after its first step the average is the model
+    assert_same(model.network, twin)
+
+
+@pytest.mark.parametrize(
+    "weights", [{"identity": 5}, {"identity": 0, "cycle": 1, "semantic": 1.5}], ids=["cyclegan", "cycada"]
+)
+def test_cycle_gan_step(weights):
+    torch.manual_seed(0)
+    galleries = [
+        Gallery(ImageSet.holding(torch.rand(12, 3, 16, 16), torch.zeros(12).long()), (16, 16), 12, 0) for _ in "st"
+    ]
+    generators = [build_generator(GeneratorShape(width=2, depth=1)).initialise(seed) for seed in (0, 1)]
+    labeler = nn.Sequential(nn.Flatten(), nn.Linear(768, 4)).requires_grad_(False) if "semantic" in weights else None
+    settings = config.Translation(critic_width=2, pool=0, **weights)
+    method = CycleGan(generators, galleries, settings, labeler, 1, CPU.device)
+    (g_st, g_ts), (d_t, d_s) = twins = copy.deepcopy(method.generators), copy.deepcopy(method.critics)
+    losses = run_steps(method, 1)
+
+    xs, xt = (gallery.pixels * 2 - 1 for gallery in galleries)
+    fake_t, fake_s = g_st(xs), g_ts(xt)
+    loss = (d_t(fake_t) - 1).square().mean() + (d_s(fake_s) - 1).square().mean()
+    loss += settings.cycle * ((g_ts(fake_t) - xs).abs().mean() + (g_st(fake_s) - xt).abs().mean())
+    loss += settings.identity * ((g_st(xt) - xt).abs().mean() + (g_ts(xs) - xs).abs().mean())
+    if labeler:
+        loss += 1.5 * sum(
+            F.cross_entropy(labeler(made), labeler(x).argmax(1)) for made, x in ((fake_t, xs), (fake_s, xt))
+        )
+    pairs = (d_t, xt, fake_t), (d_s, xs, fake_s)
+    verdict = sum(((d(real) - 1).square().mean() + d(fake.detach()).square().mean()) / 2 for d, real, fake in pairs)
+    assert losses["discriminator"] == pytest.approx(verdict.item(), rel=1e-4)
+    for total, twin, ours in zip((loss, verdict), twins, (method.generators, method.critics), strict=True):
+        names, before = zip(
+            *((name, one) for name, one in twin.named_parameters() if name.endswith("weight")), strict=True
+        )
+        for name, start, slope in zip(names, before, torch.autograd.grad(total, before), strict=True):
+            torch.testing.assert_close(
+                ours.get_parameter(name).grad, slope, atol=2e-3 * slope.abs().max().item(), rtol=1e-2
+            )
+            assert (ours.get_parameter(name) - start).abs().max().item() == pytest.approx(2e-4, rel=0.05)
+
+
+def test_pool_fills_and_then_swaps_half():
+    torch.manual_seed(0)
+    pool, returned = Pool(10, torch.zeros(1), torch.zeros(1).byte()), []
+    for batch in torch.arange(200.0).view(-1, 2, 1):
+        images, maps = pool(batch, batch.byte())
+        assert images.equal(maps.float())
+        returned += images.flatten().tolist()
+    assert returned[:10] == list(range(10)) and 0.35 < np.mean(np.arange(10, 200) != returned[10:]) < 0.65
+    assert sorted(returned[10:] + pool.images.flatten().tolist()) == list(range(200))
+
+
+@pytest.mark.parametrize("relaxation", ["paper", "code"])
+def test_ascent_follows_the_objective_whatever_the_batch(relaxation):
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Flatten(), nn.Linear(3072, 6), nn.Tanh(), nn.Linear(6, 3))
+    model = Classifier(network, Preprocessing(size=(32, 32), mean=(0,) * 3, std=(1,) * 3))
+    autoencoder, start, labels = AutoEncoder(3, (32, 32)), torch.rand(32, 3, 32, 32), torch.arange(32) % 3
+    x, settings = start, config.Ascent(ascent_steps=3, alpha=40, beta=500, gamma=7, relaxation=relaxation)
+    for _ in range(3):
+        x = x.detach().requires_grad_()
+        relax = F.mse_loss(autoencoder(x)[0], x if relaxation == "paper" else autoencoder(start)[0])
+        objective = (
+            F.cross_entropy(network(x), labels) - 40 * F.mse_loss(network[:3](x), network[:3](start)) + 500 * relax
+        )
+        x = (x + 7 * torch.autograd.grad(objective, x)[0]).clamp(0, 1)
+    assert (x - start).abs().max() > 1e-3
+    for count in 32, 1:
+        found = ascend(start[:count], labels[:count], model, Classification(), settings, autoencoder)
+        torch.testing.assert_close(found, x[:count], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("second_order", "meta_test"), [(True, "sum"), (False, "mean")])
+def test_mada_step(parts, second_order, meta_test):
+    model, source, made = parts
+    settings = config.Mada(meta_rate=0.8, smoothing=0, second_order=second_order, meta_test=meta_test, domains=2)
+    method, theta = Mada(model, source, settings), [one.detach().clone().requires_grad_() for one in model.parameters()]
+    method.made.fill_(2), method.images[:12].copy_(made.images.x), method.labels[:12].copy_(made.images.labels)
+    run_steps(method, 1)
+
+    def loss(theta, x):
+        hidden = F.linear(F.linear(x.flatten(1), *theta[:2]).tanh(), *theta[2:4]).tanh()
+        return F.cross_entropy(F.linear(hidden, *theta[4:]), source.images.labels)
+
+    slopes = torch.autograd.grad(loss(theta, source.images.x), theta, create_graph=second_order)
+    tested = loss([one - 0.8 * slope for one, slope in zip(theta, slopes, strict=True)], made.images.x.half().float())
+    total = (
+        loss(theta, source.images.x) + 2 * tested if meta_test == "sum" else (loss(theta, source.images.x) + tested) / 2
+    )
+    torch.testing.assert_close([one.grad for one in model.parameters()], list(torch.autograd.grad(total, theta)))

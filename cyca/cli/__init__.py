@@ -27,6 +27,7 @@ for _command in (
     inference.info,
     training.train,
     training.adapt,
+    training.augment,
     training.demo,
 ):
     main.add_command(_command)

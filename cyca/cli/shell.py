@@ -61,11 +61,17 @@ def common(function: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
-selection_options = options(
+exclude_option = click.option(
+    "--exclude", metavar="GLOB", multiple=True, help="Leave out the files that match. Repeatable."
+)
+subset_options = options(
     click.option("--files-from", metavar="FILE|-", help="Take these paths, one per line or NUL-separated."),
     click.option("--include", metavar="GLOB", multiple=True, help="Take only the images that match. Repeatable."),
-    click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out the files that match. Repeatable."),
+    exclude_option,
     click.option("--shard", metavar="I/N", help="Do every Nth image, starting at I (from 0)."),
+)
+selection_options = options(
+    subset_options,
     click.option(
         "--precision", type=choice(Precision), default="auto", help="auto takes the fastest that is accurate."
     ),

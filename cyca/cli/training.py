@@ -8,14 +8,17 @@ import cyca
 from cyca.cli.shell import (
     choice,
     common,
+    exclude_option,
     hint_options,
     ignore_option,
     network_options,
     options,
     print_facts,
     range_option,
+    record_printer,
+    subset_options,
 )
-from cyca.settings import AdaptRecipe, ModelRecipe, TranslatorRecipe
+from cyca.settings import AdaptRecipe, AugmentRecipe, ModelRecipe, TranslatorRecipe
 
 source_option = click.option(
     "--src",
@@ -24,15 +27,18 @@ source_option = click.option(
     multiple=True,
     help="Class folders, a `path label` list, a CSV, or images/ beside masks/. Repeatable.",
 )
-run_options = options(
+model_making_options = options(
     click.option("--steps", type=int, metavar="N", help="Train for this many steps in all."),
     click.option("--time", metavar="10m", help="Or for this long, such as 90s, 10m or 1h30m."),
     click.option("--seed", type=int, help="[default: 0]"),
-    click.option("--config", metavar="FILE.toml", help="Any other setting. --dry-run lists them."),
-    click.option("--dry-run", is_flag=True, help="Check the inputs and print the settings, but do not train."),
-    click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out the files that match. Repeatable."),
+    click.option("--config", metavar="FILE.toml", help="Any other setting. The manual lists them."),
     ignore_option,
     click.option("--weights", metavar="FILE", help="The backbone's pretrained weights, in place of a download."),
+)
+run_options = options(
+    model_making_options,
+    exclude_option,
+    click.option("--dry-run", is_flag=True, help="Check the inputs and print every setting, but do not train."),
     click.option("--tensorboard", is_flag=True, help="Also log for TensorBoard, in <out>.run/."),
 )
 training_options = options(
@@ -62,7 +68,11 @@ def train() -> None:
 
 @train.command()
 @source_option
-@click.option("--recipe", type=choice(ModelRecipe), help="plain has no augmentation.  [default: default]")
+@click.option(
+    "--recipe",
+    type=choice(ModelRecipe),
+    help="plain has no augmentation, and mada is the M-ADA paper.  [default: default]",
+)
 @click.option("--ckpt", metavar="FILE", help="Start from this model.")
 @training_options
 @common
@@ -127,10 +137,35 @@ def adapt(as_json: bool, **arguments: Any) -> None:
 
 
 @click.command()
+@click.option("--src", metavar="PATH", required=True, help="Class folders, a list or CSV, or images/ beside masks/.")
+@click.option("--out", metavar="DIR", required=True, help="Gets the samples, in the layout of --src.")
+@click.option("--ckpt", metavar="FILE", help="The model that they should be hard for.  [default: train one first]")
+@click.option("--copies", type=int, default=3, metavar="K", help="Samples of each image.")
+@click.option("--recipe", type=choice(AugmentRecipe), help="mada is the paper's ascent.  [default: default]")
+@click.option("--strength", type=float, default=1.0, help="Up to 3. Judge it on <out>/.cyca/sheet.png.")
+@click.option("--originals", is_flag=True, help="Also copy the source images.")
+@subset_options
+@model_making_options
+@hint_options
+@network_options
+@common
+def augment(as_json: bool, **arguments: Any) -> bool:
+    """Write hard, varied samples of labelled images, for when there are no target images at all.
+
+    Each keeps its source's size and its label or mask. Run the same command again to continue after an interruption.
+
+    \b
+    Example:
+      cyca augment --src sim/ --out sim-more/ --copies 3
+    """
+    return bool(cyca.augment(**arguments, on_record=record_printer(as_json, "out")).failed)
+
+
+@click.command()
 @click.option("--out", metavar="DIR", default="cyca-demo", help="Where the pictures, models and report go.")
 @common
 def demo(as_json: bool, **arguments: Any) -> None:
-    """Draw two kinds of picture, then train, adapt, score and export. Needs no data and no download.
+    """Draw two kinds of picture, then train, adapt, export, restyle and augment. Needs no data or download.
 
     \b
     Example:

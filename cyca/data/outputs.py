@@ -29,6 +29,7 @@ class Origin(NamedTuple):
     settings: str
     stamp: str
     digest: str
+    facts: dict[str, object] | None = None  # what the command wants remembered of it
 
 
 class Entry(NamedTuple):
@@ -38,6 +39,7 @@ class Entry(NamedTuple):
     source_digest: str
     stamp: str
     digest: str
+    facts: dict[str, object] | None = None
 
 
 class State(enum.Enum):
@@ -102,6 +104,17 @@ class OutputFolder:
         unchanged = os.path.isfile(source) and digest_of_file(source) in {entry.source_digest for entry in ours}
         return State.DONE if unchanged else State.TO_DO
 
+    def facts_of(self, relative: str) -> dict[str, object]:
+        """What was noted of the file that is there now."""
+        entries, path = [entry for entry in self._entries.get(relative, []) if entry.facts], self.path(relative)
+        if not entries or not os.path.isfile(path):
+            return {}
+        digest = digest_of_file(path) if len(entries) > 1 else entries[0].digest
+        return next((entry.facts or {} for entry in entries if entry.digest == digest), {})
+
+    def facts(self) -> dict[str, dict[str, object]]:
+        return {relative: facts for relative in sorted(self._entries) if (facts := self.facts_of(relative))}
+
     def _is_input(self, status: os.stat_result) -> bool:
         if self._input_identities is None:
             self._input_identities = set()
@@ -134,7 +147,7 @@ class OutputFolder:
                 with open(temporary, "wb") as file:
                     file.write(content)
                 digest = digest_of_bytes(content)
-            entry = Entry(relative, *origin, _output_stamp(os.stat(temporary)), digest)
+            entry = Entry(relative, *origin[:3], _output_stamp(os.stat(temporary)), digest, origin.facts)
             with turn:
                 journal.write(json.dumps(entry._asdict()).encode() + b"\n")
                 journal.flush()

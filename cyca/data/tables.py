@@ -3,7 +3,7 @@
 import csv
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,10 +50,10 @@ class Table:
         sample = paths[:: max(len(paths) // 20, 1)]
         return max(places, key=lambda place: sum(os.path.isfile(place / path) for path in sample))
 
-    def with_paths(self, renamed: Mapping[int, str]) -> bytes:
+    def with_paths(self, renamed: Iterable[tuple[int, str]]) -> bytes:
         """The file again, with only the given rows and their new paths."""
         column = self.path_column
-        rows = [[*self.rows[index][:column], path, *self.rows[index][column + 1 :]] for index, path in renamed.items()]
+        rows = [[*self.rows[index][:column], path, *self.rows[index][column + 1 :]] for index, path in renamed]
         text = io.StringIO()
         if self.delimiter == " ":
             text.writelines(" ".join(row) + "\n" for row in rows)

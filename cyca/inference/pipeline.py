@@ -40,7 +40,7 @@ class Stages(Protocol[Job, Context, Outcome]):  # type: ignore[misc]
 
     def batch_size(self, shape: tuple[int, ...], variant: Any) -> int: ...
 
-    def run(self, pixels: Tensor, variant: Any) -> Tensor: ...
+    def run(self, pixels: Tensor, variant: Any, contexts: Sequence[Context]) -> Tensor: ...
 
     def finish(self, job: Job, context: Context, result: np.ndarray) -> Outcome: ...
 
@@ -134,20 +134,21 @@ def _run_window(window: Sequence[Loaded | CycaError], stages: Stages) -> list[An
         first = results[indices[0]]
         for start in range(0, len(indices), size := stages.batch_size(first.pixels.shape, first.variant)):
             batch = indices[start : start + size]
-            fetch = _attempt(_launch, [results[index].pixels for index in batch], first.variant, stages)
+            fetch = _attempt(_launch, [results[index] for index in batch], stages)
             for row, index in enumerate(batch):
                 results[index] = fetch if isinstance(fetch, CycaError) else functools.partial(fetch, row)
     return results
 
 
-def _launch(images: list[np.ndarray], variant: Hashable, stages: Stages) -> Callable[[int], np.ndarray]:
+def _launch(batch: list[Loaded], stages: Stages) -> Callable[[int], np.ndarray]:
+    images, variant, contexts = [one.pixels for one in batch], batch[0].variant, [one.context for one in batch]
     if stages.device.type != "cuda":
         pixels = torch.from_numpy(np.stack(images) if len(images) > 1 else images[0][None])
-        return stages.run(pixels, variant).cpu().numpy().__getitem__
+        return stages.run(pixels, variant, contexts).cpu().numpy().__getitem__
     # Pinned buffers let both copies run while this thread goes on to the next batch.
     pinned = torch.empty(len(images), *images[0].shape, dtype=torch.from_numpy(images[0]).dtype, pin_memory=True)
     np.stack(images, out=pinned.numpy())
-    result = stages.run(pinned, variant).to("cpu", non_blocking=True)
+    result = stages.run(pinned, variant, contexts).to("cpu", non_blocking=True)
     arrived = torch.cuda.Event(blocking=True)
     arrived.record()
 

@@ -34,7 +34,7 @@ class Predictor:
         height, width = self.card.preprocessing.size
         return max(BATCH_PIXELS[self.device.type] // max(height * width, shape[0] * shape[1]), 1)
 
-    def run(self, pixels: Tensor, variant: Any) -> Tensor:
+    def run(self, pixels: Tensor, variant: Any = None, contexts: Any = ()) -> Tensor:
         """A classifier's probabilities, or a segmenter's masks at the images' size."""
         raise NotImplementedError
 
@@ -71,7 +71,7 @@ class Classifying(TorchPredictor):
         return preprocessing.to_unit(torch.from_numpy(pixels)[None])[0].permute(1, 2, 0).numpy()
 
     @torch.inference_mode()
-    def run(self, pixels: Tensor, variant: Any) -> Tensor:
+    def run(self, pixels: Tensor, variant: Any = None, contexts: Any = ()) -> Tensor:
         pixels = pixels.to(self.device, non_blocking=True)
         x = pixels.permute(0, 3, 1, 2) if pixels.is_floating_point() else self.card.preprocessing.to_unit(pixels)
         return self.logits(x).softmax(1)
@@ -85,7 +85,7 @@ class Segmenting(TorchPredictor):
         self.windows = windows
 
     @torch.inference_mode()
-    def run(self, pixels: Tensor, variant: Any) -> Tensor:
+    def run(self, pixels: Tensor, variant: Any = None, contexts: Any = ()) -> Tensor:
         preprocessing, (_, height, width, _) = self.card.preprocessing, pixels.shape
         at_once = self.batch_size(preprocessing.size, None)
         logits = logits_of(
@@ -115,7 +115,7 @@ class OnnxPredictor(Predictor):
             raise CycaError(f"{path} is a generator or a bare graph. Export a classifier or segmenter, without --bare.")
         self.card, self.device, self.session = card, torch.device("cpu"), open_session(path)
 
-    def run(self, pixels: Tensor, variant: Any) -> Tensor:
+    def run(self, pixels: Tensor, variant: Any = None, contexts: Any = ()) -> Tensor:
         preprocessing = self.card.preprocessing
         dtype = torch.uint8 if preprocessing.input_range is None else torch.uint16
         if pixels.dtype != dtype or pixels.shape[3] != preprocessing.channels:

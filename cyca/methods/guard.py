@@ -86,8 +86,12 @@ def _objection(old: Side, new: Side, figures: dict[str, float], changed_on_sourc
     explained = (1 if _domains_differ(old) else 2.5) * changed_on_source
     if lost > 0.005 and changed < explained:
         return f"The target is much like the source, where adapting lowered the score {fell}."
+    scenes = old.masks is not None
+    if scenes and lost > 0.04:  # a segmenter trains on the source throughout, so this is classes spilling over
+        return f"Adapting looks harmful: the score on the source fell {fell}."
     # The new answers are judged by the poorer features, so they get a margin. Random changes cost far more.
-    if figures["coherence_after"] < figures["coherence_before"] - 0.2 * changed:
+    # A decoder's features all but spell out its own answers, which counts against any change.
+    if figures["coherence_after"] < figures["coherence_before"] - (0.6 if scenes else 0.2) * changed:
         return (
             "Adapting looks harmful: look-alike target images agree less than before "
             f"({figures['coherence_before']:.1%} to {figures['coherence_after']:.1%})."

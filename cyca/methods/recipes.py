@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from cyca.methods.adda import Adda
+from cyca.methods.mada import Mada
 from cyca.methods.mean_teacher import MeanTeacher
 from cyca.methods.self_training import SelfTraining
 from cyca.methods.supervised import Supervised
@@ -24,6 +25,7 @@ class Recipe:
     augments: bool = False
     source: str = "plain"  # how `adapt` trains a source model, if it has none
     translates: bool = False  # whether `adapt` first restyles the source and trains on that
+    caches: bool = True  # whether it can do with the frozen layers' output in place of pixels
     frozen: dict[str, Any] = field(default_factory=dict)  # over `large`, for a segmenter whose head alone is trained
 
 
@@ -31,12 +33,25 @@ _FINE_TUNING = {"batch_size": 32, "learning_rate": 5e-4, "encoder_share": 0.08, 
 _SMALL_SOURCE = {"steps": 3000, "batch_size": 128, "learning_rate": 4e-3}
 
 _CLASSIFIER_TRAINING = {
-    "default": Recipe(Supervised, config.Optimisation, _SMALL_SOURCE, _FINE_TUNING | {"steps": 400}, augments=True),
+    "default": Recipe(
+        Supervised,
+        config.Supervision,
+        _SMALL_SOURCE | {"ascent_share": 0.125},
+        _FINE_TUNING | {"steps": 400},
+        augments=True,
+    ),
     "plain": Recipe(
         Supervised,
-        config.Optimisation,
+        config.Supervision,
         _SMALL_SOURCE | {"learning_rate": 1e-3, "smoothing": 0, "balance": 0},
         _FINE_TUNING | {"steps": 400, "smoothing": 0, "balance": 0},
+    ),
+    "mada": Recipe(
+        Mada,
+        config.Mada,
+        {"steps": 1500, "batch_size": 32, "learning_rate": 1e-3, "smoothing": 0, "balance": 0},
+        _FINE_TUNING | {"steps": 200, "batch_size": 16, "smoothing": 0, "balance": 0, "ascent_steps": 5, "gamma": 3},
+        caches=False,
     ),
 }
 
@@ -58,7 +73,7 @@ _CLASSIFIER_ADAPTING = {
     ),
     "adda": _adversarial({"learning_rate": 1e-4}),
     "cycada": replace(
-        _adversarial({"steps": 1000, "learning_rate": 1e-4}, gate=0.6, reads="logits"),
+        _adversarial({"steps": 800, "learning_rate": 1e-4}, gate=0.6, reads="logits"),
         source="default",
         translates=True,
     ),
@@ -87,8 +102,11 @@ def _aligning(loss: str) -> Recipe:
 MODEL_RECIPES = {
     "classifier": _CLASSIFIER_TRAINING,
     "segmenter": {
-        "default": _for_scenes(Supervised, config.Optimisation, (1200, 600), {}, augments=True),
-        "plain": _for_scenes(Supervised, config.Optimisation, (1200, 600), {"balance": 0}),
+        "default": _for_scenes(Supervised, config.Supervision, (1200, 600), {}, augments=True),
+        "plain": _for_scenes(Supervised, config.Supervision, (1200, 600), {"balance": 0}),
+        "mada": _for_scenes(
+            Mada, config.Mada, (500, 200), {"ascent_steps": 5, "gamma": 3, "domain_images": 64}, caches=False
+        ),
     },
 }
 ADAPT_RECIPES = {
@@ -130,3 +148,10 @@ def translation_defaults(recipe: str, generator: GeneratorShape, small: bool, de
     if recipe == "default":
         settings |= {"halo": 30} if generator.family == "light" else {"anchor": 10}
     return settings | ({"steps": 10 * settings.get("steps", 10_000)} if on_gpu else {})
+
+
+def ascent_defaults(recipe: str, strength: float) -> dict[str, Any]:
+    """For `augment`. In the default recipe, random styles do what the auto-encoder's term is for."""
+    if recipe == "mada":
+        return {"gamma": strength}
+    return {"ascent_steps": 2, "ascent_levels": 1.5 * strength, "beta": 0}

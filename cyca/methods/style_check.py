@@ -12,7 +12,7 @@ from cyca.methods.supervised import Supervised
 from cyca.nets.models import TaskModel
 from cyca.tasks.classification import Classification
 from cyca.training.augmentation import FAMILIES, FOR_PRETRAINED, augment
-from cyca.training.config import Optimisation
+from cyca.training.config import Supervision
 from cyca.training.feeds import Feed, View
 from cyca.training.loop import Budget, Stage, seed_of, train
 from cyca.training.ranks import Ranks
@@ -51,7 +51,7 @@ def safe_families(
     if not held:
         return []
     if not pretrained:
-        settings = Optimisation(batch_size=72, learning_rate=4e-3, balance=1.0)
+        settings = Supervision(batch_size=72, learning_rate=4e-3, balance=1.0)
         train(
             Supervised(probe, feed, settings),
             Stage("augmentation check", Budget(PROBE_STEPS), seed, Ranks(feed.device)),

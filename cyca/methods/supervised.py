@@ -1,15 +1,17 @@
 """Training on labelled images."""
 
+import torch
 from torch import Tensor
 
+from cyca.methods.ascent import ascend
 from cyca.nets.models import TaskModel
-from cyca.training.config import Optimisation
+from cyca.training.config import Ascent, Supervision
 from cyca.training.feeds import Feed
 from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, adam, model_groups
 
 
 class Supervised(Method):
-    def __init__(self, model: TaskModel, source: Feed, settings: Optimisation) -> None:
+    def __init__(self, model: TaskModel, source: Feed, settings: Supervision) -> None:
         super().__init__()
         self.model, self.source, self.settings = model, source, settings
         self.average = Average(model, settings.average_decay)
@@ -26,6 +28,10 @@ class Supervised(Method):
 
     def step(self, batch: Batch, progress: Tensor, update: Update) -> Losses:
         x, y = self.source.prepare(batch["x"], batch["y"], "strong")
+        if (count := int(self.settings.ascent_share * len(x))) and not self.model.frozen_macs:
+            one_step = Ascent(ascent_steps=1, ascent_levels=self.settings.ascent_levels)
+            x = torch.cat([ascend(x[:count], y[:count], self.model.eval(), self.source.task, one_step), x[count:]])
+            self.model.train()
         loss = self.source.task.loss(self.model.late(x)[1], y, self.settings.smoothing, self.settings.balance)
         update(loss, self.optimisers[0])
         return {"task": loss}

@@ -90,15 +90,17 @@ class Classifier(TaskModel):
             self(x)
         return reached[0]
 
+    def read(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        features: list[Tensor] = []
+        with _before(self.head, lambda _, inputs: features.append(inputs[0])):
+            logits = self(x)
+        return features[-1].flatten(1), logits.float()
+
     def late(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self._cut is None:
+            return self.read(x)
         if self._cut == self._head:
             return x.flatten(1), self.head(x).float()
-        features: list[Tensor] = []
-        with contextlib.ExitStack() as hooks:
-            images = x
-            if self._cut is not None:  # one blank image takes the frozen layers' route, and `x` replaces it at the cut
-                images = self.mean.expand(1, -1, *self.preprocessing.size)
-                hooks.enter_context(_before(self.network.get_submodule(self._cut), lambda _, inputs: (x, *inputs[1:])))
-            hooks.enter_context(_before(self.head, lambda _, inputs: features.append(inputs[0])))
-            logits = self(images)
-        return features[-1].flatten(1), logits.float()
+        # One blank image takes the frozen layers' route, and `x` replaces it at the cut.
+        with _before(self.network.get_submodule(self._cut), lambda _, inputs: (x, *inputs[1:])):
+            return self.read(self.mean.expand(1, -1, *self.preprocessing.size))

@@ -56,6 +56,7 @@ class TaskModel(nn.Module):
     mean: Tensor
     std: Tensor
     frozen_macs = 0.0  # multiply-adds of `early`, for one image
+    takes_crops = False  # whether it runs at sizes other than its own
 
     def __init__(self, network: nn.Module, preprocessing: Preprocessing) -> None:
         super().__init__()
@@ -92,6 +93,10 @@ class TaskModel(nn.Module):
 
     def freeze(self, trained_macs: float) -> None:
         """Freeze early layers until about this many multiply-adds for each image are left to train."""
+        raise NotImplementedError
+
+    def read(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Features and logits in one pass, with gradients all the way back to the images."""
         raise NotImplementedError
 
     def early(self, x: Tensor) -> Tensor:

@@ -112,7 +112,7 @@ def repainted(x: Tensor, recipes: Tensor, channels: int) -> Tensor:
     around = F.pad(luma, [1] * 4, mode="replicate")
     blurred = (around[..., :-2, 1:-1] + around[..., 2:, 1:-1] + around[..., 1:-1, :-2] + around[..., 1:-1, 2:]) / 4
     *columns, offset, sharpening = recipes.split(channels, 1)
-    y = torch.addcmul(conformed(x, channels, x.shape[2:]) + offset, sharpening, luma - blurred)
+    y = torch.addcmul(conformed(x, channels, x.shape[2:]) + offset, sharpening, luma - blurred, value=4)
     for column, term in zip(columns, [*x.split(1, 1), luma * luma], strict=True):
         y = torch.addcmul(y, column, term)
     return y

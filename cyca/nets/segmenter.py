@@ -28,7 +28,7 @@ TORCHVISION_SEGMENTERS = (
 class Segmenter(TaskModel):
     """Gives maps of features and logits that are smaller than the image. It is frozen up to its head, or not at all."""
 
-    takes_crops = True  # whether it runs at sizes other than its own
+    takes_crops = True
     snaps = False
     unit = 32  # of such crops' sides
 
@@ -38,8 +38,11 @@ class Segmenter(TaskModel):
     def decode(self, maps: list[Tensor]) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
+    def read(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.decode(self.encode(self.standardise(x)))
+
     def forward(self, x: Tensor) -> Tensor:
-        return self.decode(self.encode(self.standardise(x)))[1]
+        return self.read(x)[1]
 
     def for_crops(self, size: Size) -> "Segmenter":
         """Make this model take small crops, and give its plain logits, which have useful gradients."""
@@ -87,7 +90,7 @@ class Segmenter(TaskModel):
 
     def late(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if not self.frozen_macs:
-            return self.decode(self.encode(self.standardise(x)))
+            return self.read(x)
         parts = x.split([channels * fold**2 for channels, fold in self._folds], 1)
         maps = (part.contiguous(memory_format=torch.channels_last) for part in parts)
         return self.decode(

@@ -13,6 +13,9 @@ class Task(Protocol):
     def loss(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0, balance: float = 0.0) -> Tensor:
         """`balance` evens out what drawing images cannot: the classes within an image."""
 
+    def each_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The plain cross-entropy of each image."""
+
     def answers(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The best classes, in the shape of `labels`."""
 

@@ -13,6 +13,9 @@ class Classification:
     def loss(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0, balance: float = 0.0) -> Tensor:
         return F.cross_entropy(logits, labels, label_smoothing=smoothing)
 
+    def each_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits, labels, reduction="none")
+
     def answers(self, logits: Tensor, labels: Tensor) -> Tensor:
         return logits.argmax(1)
 

@@ -37,6 +37,11 @@ class Segmentation:
         )
         return total / (weights * shares * len(rows)).sum().clamp(min=1e-6)
 
+    def each_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        labels = sampled(labels, logits.shape[2:]).long()
+        total = F.cross_entropy(logits, labels, ignore_index=IGNORED, reduction="none").sum((1, 2))
+        return total / (labels != IGNORED).sum((1, 2)).clamp(min=1)
+
     def follow(self, labels: Tensor, grid: Tensor) -> Tensor:
         if labels.ndim == 1:  # unlabelled images
             return labels

@@ -20,6 +20,32 @@ class Optimisation(BaseModel, frozen=True, extra="forbid"):
     balance: Share = 0.5
 
 
+class Ascent(BaseModel, frozen=True, extra="forbid"):
+    ascent_steps: int = Field(default=15, ge=0, le=1000)
+    alpha: Weight = 1.0
+    beta: Weight = 2000.0
+    gamma: Weight = 1.0
+    ascent_levels: Weight = 0.0  # if set, each step is this many levels of 255 in size, and gamma is not used
+    relaxation: Literal["paper", "code"] = "paper"
+    clip: bool = True
+    autoencoder_steps: int = Field(default=300, ge=1, le=10**7)
+    prior_weight: Weight = 1.0
+
+
+class Supervision(Optimisation, frozen=True):
+    ascent_share: Share = 0.0  # of each batch, that takes a step of ascent after its random style
+    ascent_levels: Positive = 2.0
+
+
+class Mada(Optimisation, Ascent, frozen=True):
+    domains: int = Field(default=3, ge=1, le=20)
+    domain_spacing: Annotated[float, Field(gt=0, le=0.5)] = 0.08  # of the run, between one domain and the next
+    domain_images: int = Field(default=4096, ge=1)
+    meta_rate: Weight = 1e-4
+    second_order: bool = True
+    meta_test: Literal["sum", "mean"] = "sum"
+
+
 class Alignment(Optimisation, frozen=True):
     alignment: Weight = 1.0
     loss: Literal["inverted", "minimax", "confusion"] = "inverted"

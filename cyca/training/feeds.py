@@ -82,10 +82,14 @@ class Feed:
         return self.images.take(self.members[positions])
 
     def prepare(self, x: Tensor, labels: Tensor, view: View) -> tuple[Tensor, Tensor]:
-        x = as_unit(x)
+        x, labels = self.pixels(as_unit(x), labels, view)
+        return self.model.early(x), labels
+
+    def pixels(self, x: Tensor, labels: Tensor, view: View) -> tuple[Tensor, Tensor]:
+        """A view of images in 0..1."""
         weak = [family for family in WEAK_FAMILIES if family in self.families]
         x, grid = augment(x, *{"clean": ((), 0.0), "weak": (weak, WEAK_STRENGTH), "strong": (self.families, 1.0)}[view])
-        return self.model.early(x), labels if grid is None else self.task.follow(labels, grid)
+        return x, labels if grid is None else self.task.follow(labels, grid)
 
     def disturb(self, x: Tensor) -> Tensor:
         """Make a prepared view harder, without moving anything in it."""

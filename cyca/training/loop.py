@@ -71,6 +71,7 @@ def train(method: Method, stage: Stage) -> Position:
     torch.manual_seed(seed_of(stage.seed, stage.name, position.step, ranks.rank))
     recorder = _Recorder(stage, position)
     started = time.monotonic() - position.seconds
+    pause = SECONDS_BETWEEN_SAVES * max(sum(map(Tensor.numel, method.buffers())) / 2**24, 1)  # large states less often
     saved, total = position.seconds, budget.steps or math.ceil(budget.seconds or 0)
 
     def draw(weights: Tensor, count: int) -> Tensor:
@@ -91,7 +92,7 @@ def train(method: Method, stage: Stage) -> Position:
                 ranks.average([clock, *(buffer for name, buffer in method.named_buffers() if ".running_" in name)])
                 position.seconds = clock.item()
             position.finished = budget.used(position) >= 1
-            due = position.finished or position.seconds - saved >= SECONDS_BETWEEN_SAVES
+            due = position.finished or position.seconds - saved >= pause
             if due or position.step % STEPS_PER_RECORD == 0:
                 recorder.flush()
                 advance(int(budget.used(position) * total))
@@ -122,7 +123,11 @@ def _diverged(stage: Stage, what: str, step: int) -> CycaError:
 
 def _check_weights(method: Method, stage: Stage, position: Position) -> None:
     tensors = [tensor for tensor in method.state_dict().values() if tensor.is_floating_point()]
-    if not all(torch.stack([tensor.sum() for tensor in tensors if tensor.device == stage.ranks.device]).isfinite()):
+    if not all(
+        torch.stack(
+            [tensor.sum(dtype=torch.float32) for tensor in tensors if tensor.device == stage.ranks.device]
+        ).isfinite()
+    ):
         raise _diverged(stage, "The weights", position.step)
 
 

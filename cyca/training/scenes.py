@@ -10,7 +10,7 @@ from cyca.data.sets import ImageSet, as_unit
 from cyca.nets.segmenter import Segmenter
 from cyca.tasks.base import Task
 from cyca.tasks.segmentation import IGNORED, class_shares, sampled
-from cyca.training.augmentation import APPEARANCE, augment
+from cyca.training.augmentation import IN_PLACE, augment
 from cyca.training.feeds import Feed, View
 
 CPU_CROP_PIXELS = 224**2
@@ -31,8 +31,7 @@ class SceneFeed(Feed):
             scale = min((CPU_CROP_PIXELS / (height * width)) ** 0.5, 1) / model.unit
             self.crop = max(round(height * scale), 2) * model.unit, max(round(width * scale), 2) * model.unit
 
-    def prepare(self, x: Tensor, labels: Tensor, view: View) -> tuple[Tensor, Tensor]:
-        x = as_unit(x)
+    def pixels(self, x: Tensor, labels: Tensor, view: View) -> tuple[Tensor, Tensor]:
         if view != "clean":
             with torch.autocast(x.device.type, enabled=False):
                 grid = self._grid(x, labels, view)
@@ -40,13 +39,13 @@ class SceneFeed(Feed):
                     F.grid_sample(x, grid, padding_mode="border", align_corners=False),
                     self.task.follow(labels, grid),
                 )
-        return self.model.early(self._repainted(x) if view == "strong" else x), labels
+        return self._repainted(x) if view == "strong" else x, labels
 
     def disturb(self, x: Tensor) -> Tensor:
         return x if self.model.frozen_macs else self._repainted(x)
 
     def _repainted(self, x: Tensor) -> Tensor:
-        return augment(x, [family for family in self.families if family in APPEARANCE])[0]
+        return augment(x, [family for family in self.families if family in IN_PLACE])[0]
 
     def _grid(self, x: Tensor, labels: Tensor, view: View) -> Tensor:
         """A crop inside the frame. With masks, it holds a pixel of a class that is drawn by rarity."""

@@ -70,8 +70,6 @@ class ClassifierBench(Workbench):
         return self.read(self.items, self.labels, to_unit)
 
     def check_families(self, source: ImageSet) -> list[str]:
-        if self.model.trains_head_alone:
-            return []
         probe = self.model if self.large else self.small_probe(self.checkpoint.card.preprocessing.size)
         return safe_families(source, probe, self.large, self.general.seed)
 

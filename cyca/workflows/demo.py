@@ -10,12 +10,15 @@ from cyca.errors import UsageError
 from cyca.files import as_path
 from cyca.settings import PathLike
 from cyca.workflows.adapting import adapt
+from cyca.workflows.augmenting import augment
 from cyca.workflows.evaluating import evaluate
 from cyca.workflows.exporting import export
 from cyca.workflows.training import train_model
+from cyca.workflows.translating import translate
+from cyca.workflows.translator_training import train_translator
 
 log = logging.getLogger(__name__)
-STEPS = {"train": 400, "adapt": 900}
+STEPS = {"train": 300, "adapt": 500, "translator": 250}
 
 
 def demo(out: PathLike = "cyca-demo", *, device: str = "auto", overwrite: bool = False) -> dict[str, Any]:
@@ -42,10 +45,24 @@ def demo(out: PathLike = "cyca-demo", *, device: str = "auto", overwrite: bool =
     run("export", export, ckpt=adapted, out=exported)
     after = run("eval", evaluate, ckpt=exported, src=test)["accuracy"]
     log.info("Accuracy on weathered signs after adapting: %.1f%%\n", 100 * after)
+    generators, restyled, samples = (folder / name for name in ("generators", "restyled", "samples"))
+    run(
+        "train translator",
+        train_translator,
+        src=clean,
+        tgt=weathered,
+        labeler=adapted,
+        out=generators,
+        steps=STEPS["translator"],
+    )
+    run("translate", translate, src=clean, ckpt=generators / "g_st.safetensors", out=restyled)
+    run("augment", augment, src=clean, ckpt=model, out=samples, copies=1)
     return {
         "accuracy_before": before,
         "accuracy_after": after,
         "onnx": str(exported),
+        "restyled": str(restyled),
+        "samples": str(samples),
         "report": summary["report"],
         "commands": commands,
     }

@@ -38,6 +38,7 @@ class Job:
     done: bool = False
     error: str | None = None
     more: Sequence["Job"] = ()  # further files that are made with this one
+    facts: Record | None = None
 
 
 @dataclass
@@ -113,11 +114,11 @@ def write_folder(
         advance = stack.enter_context(progress(label, len(jobs), len(jobs) - len(pending)))
         finished = len(jobs) - len(pending)
         for job in jobs:
-            outcome: object = job.error or ({} if job.done else next(outcomes)[1])
+            outcome: object = job.error or (outputs.facts_of(job.target) if job.done else next(outcomes)[1])
             if isinstance(outcome, dict):
                 summary.already_done += job.done
                 summary.written += not job.done
-                on_record({"src": job.item.path, "out": outputs.path(job.target), **outcome})
+                on_record({"src": "", "out": outputs.path(job.target), **outcome} | {"src": job.item.path})
             else:
                 summary.fail(job.item.path, outcome, on_record)
             finished += not job.done and job.error is None
@@ -131,7 +132,7 @@ def _publish(
 ) -> None:
     assert write is not None
     try:
-        write(job.target, Origin(job.settings, job.stamp, digest), content)
+        write(job.target, Origin(job.settings, job.stamp, digest, job.facts), content)
     except OSError as error:
         path = outputs.path(job.target)
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):  # no later file would fare better

@@ -36,9 +36,7 @@ class LabelCheck:
             self.predictor = predictor_for(checkpoint, device, "auto")
 
     def __call__(self, before: np.ndarray, after: np.ndarray) -> float:
-        results = [
-            self.predictor.run(torch.from_numpy(self.predictor.prepare(one))[None], None) for one in (before, after)
-        ]
+        results = [self.predictor.run(torch.from_numpy(self.predictor.prepare(one))[None]) for one in (before, after)]
         old, new = (one if one.ndim == 3 else one.argmax(1) for one in results)
         return round((old == new).float().mean().item(), 6)
 

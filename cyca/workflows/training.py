@@ -13,6 +13,7 @@ from cyca.training.feeds import Feed
 from cyca.training.loop import seed_of
 from cyca.workflows.benches import Sources, open_bench
 from cyca.workflows.plans import TrainingOptions, make_plan
+from cyca.workflows.workbench import Workbench
 
 log = logging.getLogger(__name__)
 MOST_HELD_OUT = {"classifier": 1000, "segmenter": 100}
@@ -21,7 +22,11 @@ MOST_HELD_OUT = {"classifier": 1000, "segmenter": 100}
 def train_model(src: Sources, out: PathLike, **options: Unpack[TrainingOptions]) -> dict[str, Any]:
     """Train a model, and return the summary that `--json` prints. `options` are the command's."""
     plan = make_plan(out, options, get_args(ModelRecipe))
-    bench = open_bench(plan, src)
+    return train_on(open_bench(plan, src))
+
+
+def train_on(bench: Workbench) -> dict[str, Any]:
+    plan, options = bench.plan, bench.options
     recipe = MODEL_RECIPES[bench.kind][plan.general.recipe]
     with bench.open_run("train model") as run:
         if run.summary is not None:
@@ -35,7 +40,7 @@ def train_model(src: Sources, out: PathLike, **options: Unpack[TrainingOptions])
         run.begin(default_steps, options.get("tensorboard", False))
         images, held_out = _hold_out(images, plan.general.seed, MOST_HELD_OUT[bench.kind])
         families = bench.families(run, images, recipe)
-        (feed,) = bench.feeds([images], families)
+        (feed,) = bench.feeds([images], families, recipe.caches)
         steps = bench.fit(recipe, settings, run.stage("source", plan.general.seed, plan.general.mixed_precision), feed)
 
         def finish() -> dict[str, Any]:

@@ -179,7 +179,7 @@ class _Translator:
     def batch_size(self, shape: tuple[int, ...], variant: tuple[str, ...]) -> int:
         return self.restyler.batch_size(shape[0], shape[1], self.restyler.choose(variant))
 
-    def run(self, pixels: Tensor, variant: tuple[str, ...]) -> Tensor:
+    def run(self, pixels: Tensor, variant: tuple[str, ...], contexts: object) -> Tensor:
         levels = (self.intensities.input_range, self.intensities.output_range) if pixels.dtype == torch.uint16 else ()
         return self.restyler(pixels, self.restyler.choose(variant), *levels)
 
@@ -276,7 +276,7 @@ def _table_for(layout: Layout, kind: str | None) -> list[tuple[Item, bytes]]:
     if layout.table is None:
         return []
     file = layout.table.file
-    renamed = {item.row: _renamed(item.relative, kind) for item in layout.items if item.row is not None}
+    renamed = [(item.row, _renamed(item.relative, kind)) for item in layout.items if item.row is not None]
     return [(Item(str(file), file.name), layout.table.with_paths(renamed))]
 
 

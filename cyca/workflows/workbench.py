@@ -149,13 +149,15 @@ class Workbench:
         return self.describe() | {"preprocessing": self.checkpoint.card.preprocessing.model_dump(), "settings": every}
 
     def families(self, run: Run, source: ImageSet, *recipes: Recipe) -> list[str]:
-        if self.general.augmentations is not None or not any(recipe.augments for recipe in recipes):
+        linear = self.kind == "classifier" and self.model.trains_head_alone
+        if self.general.augmentations is not None or not any(recipe.augments for recipe in recipes) or linear:
             return self.general.augmentations or []
         return run.once("augmentations", lambda: self.check_families(source))
 
-    def feeds(self, sets: Sequence[ImageSet], families: Sequence[str]) -> list[Feed]:
+    def feeds(self, sets: Sequence[ImageSet], families: Sequence[str], caches: bool = True) -> list[Feed]:
         mixed = self.general.mixed_precision
-        return cached([self.feed_kind(one, self.model, self.task, families, mixed) for one in sets], self.general.seed)
+        feeds = [self.feed_kind(one, self.model, self.task, families, mixed) for one in sets]
+        return cached(feeds, self.general.seed) if caches else feeds
 
     def fit(self, recipe: Recipe, settings: Optimisation, stage: Stage, *feeds: Feed) -> int:
         """Train the model through one stage, and leave it with the result. Returns the number of steps."""

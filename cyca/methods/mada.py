@@ -1,0 +1,128 @@
+"""M-ADA (Qiao et al., 2020): meta-learning on the source and on adversarial domains that are made as it goes."""
+
+import logging
+
+import torch
+from torch import Tensor, nn
+
+from cyca.data.sets import as_unit
+from cyca.devices import mixed_precision
+from cyca.methods.ascent import ascend, fit_autoencoder
+from cyca.nets.models import TaskModel
+from cyca.progress import progress as progress_bar
+from cyca.training.config import Mada as Settings
+from cyca.training.feeds import Feed
+from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, adam, model_groups
+
+log = logging.getLogger(__name__)
+MOST_VALUES = 2**25  # in one made domain
+
+
+class _Late(nn.Module):
+    def __init__(self, model: TaskModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model.late(x)[1]
+
+
+class Mada(Method):
+    made: Tensor
+    images: Tensor
+    labels: Tensor
+
+    def __init__(self, model: TaskModel, source: Feed, settings: Settings) -> None:
+        super().__init__()
+        self.model, self.source, self.settings = model, source, settings
+        self.average = Average(model, settings.average_decay)
+        self.optimisers = [
+            adam(model_groups(model, settings.learning_rate, settings.encoder_share), settings.weight_decay)
+        ]
+        x, y = self._originals(torch.arange(2) % len(source))
+        self.count = max(min(settings.domain_images, len(source), MOST_VALUES // x[0].numel()), 1)
+        self.register_buffer("made", torch.tensor(0))
+        self.register_buffer("images", torch.zeros(settings.domains * self.count, *x.shape[1:], dtype=torch.half))
+        self.register_buffer("labels", torch.zeros(settings.domains * self.count, *y.shape[1:], dtype=y.dtype))
+        self.second_order = settings.second_order and self._has_second_derivatives(x, y)
+
+    def _originals(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        x, y = (part.to(self.source.device) for part in self.source.take(positions, "clean"))
+        return self.source.pixels(as_unit(x), y, self.source.training_view)
+
+    def _has_second_derivatives(self, x: Tensor, y: Tensor) -> bool:
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        try:
+            with mixed_precision(self.source.device, self.source.mixed):
+                loss = self.model.eval().late(self.model.early(x))[0].float().square().mean()
+            slopes = torch.autograd.grad(loss, trained, create_graph=True, allow_unused=True)
+            if parts := [slope.square().sum() for slope in slopes if slope is not None]:
+                torch.autograd.grad(torch.stack(parts).sum(), trained, allow_unused=True)
+        except (RuntimeError, NotImplementedError):
+            log.info("An operator in this network has no second derivative, so the meta step is of first order.")
+            return False
+        return True
+
+    def prepare(self, step: int, progress: float) -> None:
+        made = int(self.made)
+        if made < self.settings.domains and progress >= (made + 1) * self.settings.domain_spacing:
+            self._make_domain(made)
+            self.made += 1
+
+    @torch.no_grad()
+    def _make_domain(self, made: int) -> None:
+        """It starts from the source and the earlier domains in equal parts, and leaves the newest of them."""
+        settings, device, count, seed = self.settings, self.source.device, self.count, int(torch.randint(2**31, ()))
+        chunks = [self._originals(part) for part in self.source.sample(count).split(self.source.chunk)]
+        x, y = (torch.cat(parts).cpu() for parts in zip(*chunks, strict=True))
+        newest = self.images[(made - 1) * count : made * count] if made else x
+        autoencoder = (
+            fit_autoencoder(newest, settings, seed, device) if settings.beta and settings.ascent_steps else None
+        )
+        earlier, places = torch.randperm(made * count)[: count * made // (made + 1)], torch.randperm(count)
+        x[places[: len(earlier)]], y[places[: len(earlier)]] = self.images[earlier].float(), self.labels[earlier]
+        self.model.eval()
+        with progress_bar(f"Making domain {made + 1}", count) as advance, mixed_precision(device, self.source.mixed):
+            for start in range(0, count, chunk := max(self.source.chunk // 4, 1)):
+                part = slice(start, start + chunk)
+                x[part] = ascend(
+                    x[part].to(device), y[part].to(device), self.model, self.source.task, settings, autoencoder
+                )
+                advance(start)
+        self.model.train()
+        self.images[made * count : (made + 1) * count], self.labels[made * count : (made + 1) * count] = x, y
+
+    def fetch(self, draw: Draw) -> Batch:
+        size = self.settings.batch_size
+        x, y = self.source.take(draw(self.source.weights(self.settings.balance), size), "clean")
+        chosen = draw(torch.ones(max(int(self.made), 1) * self.count), size)
+        if not self.made:  # the source stands in, with no weight
+            pixels, labels = self._originals(chosen)
+            return {"x": x, "y": y, "x+": pixels.half(), "y+": labels, "made": self.made}
+        return {"x": x, "y": y, "x+": self.images[chosen], "y+": self.labels[chosen], "made": self.made}
+
+    def step(self, batch: Batch, progress: Tensor, update: Update) -> Losses:
+        settings, task, network = self.settings, self.source.task, _Late(self.model)
+        x, y = self.source.prepare(batch["x"], batch["y"], self.source.training_view)
+        on_source = task.loss(network(x), y, settings.smoothing, settings.balance)
+        stepped = {}
+        if settings.meta_rate:
+            trained = {name: one for name, one in network.named_parameters() if one.requires_grad}
+            with torch.autocast(x.device.type, enabled=False):
+                slopes = torch.autograd.grad(
+                    on_source,
+                    list(trained.values()),
+                    retain_graph=True,
+                    create_graph=self.second_order,
+                    allow_unused=True,
+                )
+            pairs = zip(trained.items(), slopes, strict=True)
+            stepped = {
+                name: one.sub(slope, alpha=settings.meta_rate) for (name, one), slope in pairs if slope is not None
+            }
+        logits = torch.func.functional_call(network, stepped, self.model.early(batch["x+"].float()))
+        on_made = task.loss(logits, batch["y+"], settings.smoothing, settings.balance)
+        # One batch drawn evenly from k domains, times k, stands for the paper's sum over them.
+        weight = batch["made"] if settings.meta_test == "sum" else batch["made"].clamp(max=1)
+        update((on_source + weight * on_made) / (1 if settings.meta_test == "sum" else 1 + weight), self.optimisers[0])
+        return {"task": on_source, "meta-test": on_made}

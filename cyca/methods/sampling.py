@@ -1,0 +1,52 @@
+"""Making the files of `augment`: random styles, then ascent, at each image's own size."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cyca.devices import mixed_precision
+from cyca.methods.ascent import ascend
+from cyca.nets.autoencoders import AutoEncoder
+from cyca.nets.decoder import resized
+from cyca.nets.models import TaskModel
+from cyca.nets.pixels import conformed
+from cyca.tasks.base import Task
+from cyca.training.augmentation import augment
+from cyca.training.config import Ascent
+from cyca.training.dice import SeededDice
+
+
+@dataclass
+class Sampler:
+    """Each row of a batch comes out as it would beside any other rows."""
+
+    model: TaskModel
+    task: Task
+    settings: Ascent
+    families: Collection[str]
+    strength: float
+    bank: Tensor
+    autoencoders: Sequence[AutoEncoder]  # one for each copy, or none
+    mixed: bool
+
+    @torch.no_grad()
+    def __call__(self, x: Tensor, labels: Tensor, seeds: Sequence[int], copy: int) -> Tensor:
+        if self.families:
+            x = augment(x, self.families, self.strength, dice=SeededDice(seeds, self.bank))[0]
+        size = self.model.preprocessing.size
+        # A large image climbs at the network's size, since that is all that the network can see of it.
+        fits = x.shape[2] * x.shape[3] <= size[0] * size[1] and not self.model.takes_crops
+        small = x if fits else conformed(x, x.shape[1], size)
+        with mixed_precision(x.device, self.mixed):
+            autoencoder = self.autoencoders[copy] if self.autoencoders else None
+            climbed = ascend(small, labels, self.model, self.task, self.settings, autoencoder)
+        return (climbed if fits else x + resized(climbed - small, x.shape[2:])).clamp(0, 1)
+
+    @torch.no_grad()
+    def losses(self, x: Tensor, labels: Tensor) -> Tensor:
+        preprocessing = self.model.preprocessing
+        with mixed_precision(x.device, self.mixed):
+            logits = self.model(conformed(x, preprocessing.channels, preprocessing.size))
+        return self.task.each_loss(logits.float(), labels)

@@ -1,0 +1,221 @@
+"""`augment` and `train model --recipe mada`."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    ROOT,
+    bars,
+    cyca,
+    distance,
+    files,
+    load,
+    photo,
+    records,
+    report,
+    same_weights,
+    save,
+    scenes,
+    snapshot,
+    write,
+)
+
+from cyca.checkpoints.format import load_own_model
+from cyca.training.augmentation import FAMILIES
+
+STYLES = f"augmentations = {[family for family in FAMILIES if family != 'flip']}\n"
+MADA = "ascent_steps = 2\nautoencoder_steps = 3\n"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    options = "--recipe", "plain", "--steps", 30, "--config", write(folder / "c.toml", "batch_size = 16")
+    cyca("train", "model", "--src", bars(folder / "src", 16), "--out", folder / "m.safetensors", *options)
+    return folder / "m.safetensors"
+
+
+def augment(model, out, *more, src="src", config=STYLES, **options):
+    ckpt = ["--ckpt", model] * bool(model)
+    return cyca(
+        "augment", "--src", src, "--out", out, *ckpt, "--config", write("c.toml", config), "--json", *more, **options
+    )
+
+
+def contents(folder):
+    return {name: Path(folder, name).read_bytes() for name in files(folder)}
+
+
+def loss_of(model, path):
+    checkpoint = load_own_model(model)
+    x = checkpoint.card.preprocessing.to_unit(torch.from_numpy(np.atleast_3d(load(path)).copy())[None])
+    return -checkpoint.network(x).log_softmax(1)[0, checkpoint.card.classes.index(Path(path).parent.name)].item()
+
+
+@pytest.mark.parametrize(("recipe", "config"), [("default", STYLES), ("mada", MADA + "gamma = 30")])
+def test_case_25(model, recipe, config):
+    bars("src", 16)
+    before, options = snapshot("src"), {"config": config + "\nmixed_precision = false"}
+    lines = records(augment(model, "one", "--recipe", recipe, "--copies", 2, **options))
+    augment(model, "two", "--recipe", recipe, "--copies", 2, **options)
+    augment(model, "other", "--recipe", recipe, "--copies", 2, "--seed", 1, **options)
+    assert contents("one") == contents("two") and snapshot("src") == before
+    assert len({*contents("one").values(), *contents("other").values()}) == 128
+    manifest = {
+        line["out"]: line for line in map(json.loads, Path("one/.cyca/manifest.jsonl").read_text().splitlines())
+    }
+    assert sorted(manifest) == files("one") and len(lines) == 64 and load("one/.cyca/sheet.png").shape[2] == 3
+    for name, line in manifest.items():
+        assert Path(line["src"]).parent.name == line["label"] == Path(name).parent.name
+        assert distance(load(line["src"]), load(f"one/{name}")) > 0
+        assert line["loss_before"] == pytest.approx(loss_of(model, line["src"]), abs=1e-3)
+        assert line["loss_after"] == pytest.approx(loss_of(model, f"one/{name}"), abs=1e-3)
+    assert np.mean([line["loss_after"] > line["loss_before"] for line in lines]) > 0.8
+
+
+def test_the_same_bytes_however_the_work_is_split(model):
+    (
+        bars("src", 60),
+        save("src/down/photo.jpg", photo(50, 70)),
+        save("src/down/clear.png", np.dstack([photo(), photo(channels=1)])),
+    )
+    whole = records(augment(model, "whole"))
+    for shard in "2/3", "0/3", "1/3":
+        augment(model, "parts", "--shard", shard)
+    assert contents("parts") == contents("whole")
+    for name in files("parts")[5::7]:
+        os.remove(f"parts/{name}")
+    again = records(augment(model, "parts"))
+    assert contents("parts") == contents("whole") and [line["loss_after"] for line in again] == [
+        line["loss_after"] for line in whole
+    ]
+    assert Path("parts/.cyca/manifest.jsonl").read_text() == Path("whole/.cyca/manifest.jsonl").read_text()
+    assert (
+        "Nothing to do" in augment(model, "parts").stderr
+        and "--seed" in augment(model, "parts", "--seed", 1, status=1).stderr
+    )
+    assert load("whole/down/aug1_photo.jpg").shape == (50, 70, 3)
+    assert np.array_equal(load("whole/down/aug2_clear.png")[..., 3], photo(channels=1))
+
+
+def test_a_bad_file_is_named_and_done_once_it_is_mended():
+    bars("src", 4), write("src/down/cut.png", Path("src/down/0.png").read_bytes()[:60])
+    result = augment(None, "out", "--steps", 3, "--copies", 1, status=1)
+    assert "cut.png" in result.stderr and len(files("out")) == 8
+    save("src/down/cut.png")
+    assert "1 image written" in augment(None, "out", "--steps", 3, "--copies", 1).stderr
+
+
+def test_a_table_comes_out_as_a_table_that_trains(model):
+    bars("src", 2)
+    write("src/t.csv", "file;class\n" + "".join(f"{name};{name.split('/')[0]}\n" for name in files("src")))
+    augment(model, "out", "--originals", "--copies", 2, src="src/t.csv")
+    assert report("info", "out/t.csv")["classes"] == {"across": 6, "down": 6}
+    options = "--out", "m.safetensors", "--recipe", "plain", "--steps", 1
+    assert report("train", "model", "--src", "src/t.csv", "--src", "out/t.csv", *options)["source_images"] == 16
+
+
+@pytest.mark.parametrize(("recipe", "config"), [("default", STYLES), ("mada", MADA + "gamma = 30")])
+def test_masks_stay_aligned(recipe, config):
+    scenes("src", 4), scenes("src", 1, (90, 100), prefix="large")
+    augment(None, "out", "--recipe", recipe, "--steps", 3, "--copies", 2, config=config)
+    facts = report("info", "out")
+    assert facts["masks"] == facts["images"] == 10 and list(facts["mask_classes"]) == ["ground", "box", "disc"]
+    for name in files("src/masks"):
+        assert Path(f"out/masks/aug2_{name}").read_bytes() == Path(f"src/masks/{name}").read_bytes()
+        assert distance(load(f"out/images/aug2_{name}"), load(f"src/images/{name}")) > 0
+
+
+def test_16_bit_scans_keep_their_depth_and_range():
+    for index in range(4):
+        save(f"src/{index % 2}/{index}.png", photo(24, 24, 1, index).astype(np.uint16) * 16)
+    augment(None, "out", "--steps", 2)
+    made = load("out/0/aug1_0.png")
+    assert made.dtype == np.uint16 and made.shape == (24, 24) and 255 < made.max() <= 4095
+
+
+@pytest.mark.parametrize(
+    ("make", "more", "first_order"),
+    [
+        (bars, "", False),
+        (scenes, "", False),
+        (bars, 'arch = "mobilenetv3_small_050"\npretrained = false', True),
+        (bars, 'arch = "resnet10t"\npretrained = false\ntrained_gmacs = 0.05', False),
+    ],
+)
+def test_mada_runs_beyond_digits(make, more, first_order):
+    config = write("c.toml", f"{MADA}batch_size = 2\ndomains = 2\n{more}")
+    result = cyca(
+        "train",
+        "model",
+        "--src",
+        make("src", 3),
+        "--recipe",
+        "mada",
+        "--steps",
+        4,
+        "--out",
+        "m.safetensors",
+        "--config",
+        config,
+    )
+    assert ("first order" in result.stderr) == first_order and "meta-test" in Path(
+        "m.safetensors.run/log.jsonl"
+    ).read_text()
+
+
+def test_mada_resumes_with_its_domains(monkeypatch):
+    config = write("c.toml", f"{MADA}batch_size = 4\ndomain_spacing = 0.2")
+    command = (
+        "train",
+        "model",
+        "--src",
+        bars("src", 6),
+        "--recipe",
+        "mada",
+        "--steps",
+        10,
+        "--config",
+        config,
+        "--device",
+        "cpu",
+    )
+    cyca(*command, "--out", "whole.safetensors")
+    with monkeypatch.context() as patch:
+        patch.setattr("cyca.training.loop.SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr(
+            "cyca.training.loop._check_weights", lambda *parts: parts[2].step < 6 or signal.raise_signal(signal.SIGINT)
+        )
+        cyca(*command, "--out", "m.safetensors", status=130)
+    cyca(*command, "--out", "m.safetensors")
+    assert same_weights("m.safetensors", "whole.safetensors")
+
+
+def test_the_examples():
+    bars("src", 4)
+    assert (
+        "convnet"
+        in cyca(
+            "train",
+            "model",
+            "--src",
+            "src",
+            "--out",
+            "m.safetensors",
+            "--config",
+            ROOT / "examples/mada-digits.toml",
+            "--dry-run",
+        ).stdout
+    )
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(
+        [ROOT / "examples/augment.sh", "src", "work", "--steps", "2"], env=os.environ | {"PATH": path}, check=True
+    )
+    assert len(files("work/samples")) == 24 and report("info", "work/model.safetensors")["kind"] == "classifier"
