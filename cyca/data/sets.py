@@ -78,7 +78,7 @@ class ImageSet:
     @staticmethod
     def holding(images: Tensor, labels: Tensor) -> "ImageSet":
         """A set of images that were made, and are in no file."""
-        made = ImageSet([], labels, as_unit, None)
+        made = ImageSet([], labels if labels.ndim == 1 else torch.full([len(labels)], -1), as_unit, None)
         made._rows, made._kept = torch.arange(len(images)), [images, labels]
         return made
 

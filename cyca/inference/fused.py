@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from cyca.inference.convolutions import Convolve, Int8Convolution, floating_convolution
 from cyca.inference.kernels import kernels_for
 from cyca.nets.generators import Generator
-from cyca.nets.ops import BLOCK, EPSILON, Layer, PlainOps, repainted
+from cyca.nets.ops import BLOCK, DETAIL_REACH, EPSILON, Layer, PlainOps, repainted
 
 Rows = Callable[[int, int], Tensor]
 
@@ -117,11 +117,11 @@ class FusedOps:
         factor = height // cells
 
         def rows(start: int, stop: int) -> Tensor:
-            first, last = max(start // factor - 1, 0), min(-(-stop // factor) + 1, cells)
+            top, bottom = max(start - DETAIL_REACH, 0), min(stop + DETAIL_REACH, height)
+            first, last = max(top // factor - 1, 0), min(bottom // factor + 2, cells)
             coarse = self._gather([recipes], first, last, dtype=torch.float32).permute(0, 3, 1, 2).contiguous()
             # Widened while there are few rows. What is left is a blend of whole rows.
             wide = F.interpolate(coarse, (last - first, width), mode="bilinear")
-            top, bottom = max(start - 1, 0), min(stop + 1, height)
             places = ((torch.arange(top, bottom, device=self.device) + 0.5) / factor - 0.5).clamp(0, cells - 1) - first
             blend = (1 - (places[:, None] - torch.arange(last - first, device=self.device)).abs()).relu()
             x = image.rows(top, bottom).permute(0, 3, 1, 2).contiguous() / image.gain

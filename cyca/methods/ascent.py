@@ -49,7 +49,7 @@ def ascend(
             size_now = slope.square().mean((1, 2, 3), keepdim=True).sqrt().clamp(min=1e-6)
             step = (slope / size_now).clamp(-3, 3) * (settings.ascent_levels / 255)
         else:
-            step = slope * (settings.gamma / PAPER_BATCH)
+            step = slope * (settings.gamma / PAPER_BATCH * x.numel() / seen.numel())
         x = x.detach() + step.nan_to_num(0, 0, 0)
         x = x.clamp(0, 1) if settings.clip else x
     return x

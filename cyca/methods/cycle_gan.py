@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 from cyca.nets.critics import PatchCritic
 from cyca.nets.generators import Generator
-from cyca.nets.ops import TrainingOps
-from cyca.nets.pixels import like
+from cyca.nets.ops import TrainingOps, details
+from cyca.nets.pixels import conformed, like
 from cyca.tasks.segmentation import class_shares, sampled
 from cyca.training.config import Translation
 from cyca.training.galleries import Gallery, as_signed
@@ -48,6 +48,36 @@ class Pool(nn.Module):
         return results[0], results[1]
 
 
+class Moments(nn.Module):
+    """Holds each kind of region to the real images' mean colour and amount of detail.
+
+    A discriminator alone circles around these for thousands of steps. One batch shows too little, so the gaps are
+    running ones, and a batch only says which way closes them.
+    """
+
+    sums: Tensor
+
+    def __init__(self, channels: int, kinds: int) -> None:
+        super().__init__()
+        self.register_buffer("sums", torch.zeros(2, kinds, channels + 3))
+
+    def forward(self, fake: Tensor, fake_map: Tensor, real: Tensor, real_map: Tensor, shared: Tensor) -> Tensor:
+        with torch.autocast(fake.device.type, enabled=False):
+            made, wanted = self._sums(fake, fake_map), self._sums(real, real_map)
+        self.sums.lerp_(torch.stack([made.detach(), wanted]), 0.1)
+        ours, theirs = self.sums[..., 1:] / (self.sums[..., :1] + 1e-4)
+        scale = torch.cat([torch.full_like(ours[:, :-2], 0.3), (ours + theirs)[:, -2:] / 2 + 0.02], 1)
+        gaps = ((ours - theirs) / scale).clamp(-1, 1) * (shared * (self.sums[..., 0] > 1e-3).all(0))[:, None]
+        pull = (gaps / scale * made[:, 1:] / (self.sums[0, :, :1] + 0.05)).mean()
+        return pull - pull.detach() + gaps.square().mean()
+
+    def _sums(self, x: Tensor, regions: Tensor) -> Tensor:
+        values = torch.cat([torch.ones_like(x[:, :1]), x, details(conformed(x, 1, x.shape[2:])).abs()], 1)
+        cells = F.avg_pool2d(values, 8).movedim(1, -1).flatten(0, 2)
+        members = regions.flatten() == torch.arange(self.sums.shape[1], device=x.device)[:, None]
+        return members.float() @ cells / len(cells)
+
+
 class CycleGan(Method):
     """Index 0 is the direction from source to target throughout, and 1 is the way back.
 
@@ -76,6 +106,7 @@ class CycleGan(Method):
             self.critics.append(PatchCritic(channels, kinds, settings.critic_width, halvings, settings.critic_norm))
             regions = gallery.take(torch.arange(1))[1][0]
             self.pools.append(Pool(settings.pool, torch.empty(channels, *gallery.crop), regions))
+        self.moments = nn.ModuleList(Moments(one.shape.out_channels, kinds) for one in generators if settings.moments)
         self.register_buffer("shared", torch.ones(kinds))
         self.to(device)
         self.generators.to(memory_format=torch.channels_last)
@@ -116,10 +147,14 @@ class CycleGan(Method):
                 fake = forth.run(ops, x).float()
             fakes.append(fake)
             returned = back.run(ops, like(fake, real[other])).float()
-            parts.setdefault("cycle", []).append(F.l1_loss(like(returned, x), x))
+            parts.setdefault("cycle", []).append(F.smooth_l1_loss(like(returned, x), x, beta=settings.cycle_slack))
             parts.setdefault("adversarial", []).append(self._squares(self.critics[side](fake), maps[side], 1))
             if settings.anchor:
                 parts.setdefault("anchor", []).append(F.l1_loss(fake, like(x, fake)))
+            if settings.moments:
+                regions = sampled(maps[other], maps[side].shape[1:])
+                gap = self.moments[side](fake, maps[side], like(real[other], fake), regions, self.shared)
+                parts.setdefault("moments", []).append(gap)
             if settings.halo:
                 parts.setdefault("halo", []).append(_new_slopes(like(x, fake), fake))
             if self.labeler is not None:

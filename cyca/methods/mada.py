@@ -54,7 +54,7 @@ class Mada(Method):
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         try:
             with mixed_precision(self.source.device, self.source.mixed):
-                loss = self.model.eval().late(self.model.early(x))[0].float().square().mean()
+                loss = self.model.eval().late(self.model.early(x))[1].square().mean()
             slopes = torch.autograd.grad(loss, trained, create_graph=True, allow_unused=True)
             if parts := [slope.square().sum() for slope in slopes if slope is not None]:
                 torch.autograd.grad(torch.stack(parts).sum(), trained, allow_unused=True)

@@ -35,19 +35,23 @@ class MeanTeacher(Method):
         assert self.average is not None
         settings, task = self.settings, self.source.task
         xs, ys = self.source.prepare(batch["xs"], batch["ys"], "strong")
-        xt, _ = self.target.prepare(batch["xt"], batch["yt"], "weak")
+        xt, guesses = self.target.prepare(batch["xt"], batch["yt"], "weak")
         with torch.no_grad():
-            confidence, guesses = self.average.network.late(xt)[1].softmax(1).max(1)
-            guesses = torch.where(confidence >= settings.confidence, guesses, IGNORED).byte()
+            if not (taught := guesses.ndim == 3):  # by a tutor
+                confidence, guesses = self.average.network.late(xt)[1].softmax(1).max(1)
+                guesses = torch.where(confidence >= settings.confidence, guesses, IGNORED).byte()
             xs = _towards(xs, xt, settings.matching) if settings.matching else xs
             mixed, guesses = _pasted(xs, ys, xt, guesses, settings.mixing) if settings.mixing else (xt, guesses)
         source, target = self.model.late(torch.cat([xs, self.target.disturb(mixed)]))[1].chunk(2)
         losses = {
             "task": task.loss(source, ys, settings.smoothing, settings.balance),
-            "consistency": task.loss(target, guesses, 0.0, settings.target_balance),
+            "consistency": task.loss(target, guesses, 0.0, settings.balance if taught else settings.target_balance),
         }
         # Until the matched source has mended the teacher's grossest mistakes, its guesses would only set them fast.
-        total = losses["task"] + settings.consistency * (progress >= settings.source_first) * losses["consistency"]
+        total = (
+            losses["task"]
+            + settings.consistency * (taught or progress >= settings.source_first) * losses["consistency"]
+        )
         if settings.alignment:
             source, target = self.adversary.some_of(source), self.adversary.some_of(target)
             losses["discriminator"], accuracy = self.adversary.learn(source, target, update)

@@ -115,7 +115,7 @@ ADAPT_RECIPES = {
         "default": _for_scenes(
             MeanTeacher,
             config.MeanTeacher,
-            (850, 450),
+            (700, 450),
             {"discriminator_widths": (64, 64), "gate_window": 20, "balance": 0.5},
             frozen={"target_balance": 0.1, "balance": 0.4},
             augments=True,
@@ -146,7 +146,7 @@ def translation_defaults(recipe: str, generator: GeneratorShape, small: bool, de
     elif not on_gpu:
         settings["semantic_images"] = 1
     if recipe == "default":
-        settings |= {"halo": 30} if generator.family == "light" else {"anchor": 10}
+        settings |= {"halo": 30, "cycle_slack": 0.1, "moments": 2} if generator.family == "light" else {"anchor": 10}
     return settings | ({"steps": 10 * settings.get("steps", 10_000)} if on_gpu else {})
 
 

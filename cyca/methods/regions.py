@@ -25,9 +25,9 @@ FITTED_FRAMES, ROUNDS = 32, 20
 class Labeler:
     """A frozen task model on a translator's images, which are in -1..1. A segmenter takes them at their own scale."""
 
-    def __init__(self, model: TaskModel, crop: Size) -> None:
+    def __init__(self, model: TaskModel, crop: Size | None = None) -> None:
         self.whole = model.eval().requires_grad_(False)
-        self.on_crops = copy.deepcopy(model).for_crops(crop) if isinstance(model, Segmenter) else model
+        self.on_crops = copy.deepcopy(model).for_crops(crop) if crop and isinstance(model, Segmenter) else model
 
     def __call__(self, x: Tensor) -> Tensor:
         return _logits(self.on_crops, (x + 1) / 2)

@@ -15,6 +15,7 @@ from cyca.nets.pixels import conformed
 Norm = Literal["instance", "batch", "image", "none"]
 EPSILON = 1e-5
 BLOCK = 4
+MOST_SHARPENING, DETAIL_REACH = 1.5, 3  # a gain, and pixels
 Map = TypeVar("Map")
 
 
@@ -59,7 +60,7 @@ class Layer(nn.Module):
     @property
     def works_in_blocks(self) -> bool:
         """Three outputs leave the vector units idle. Computing 4x4 pixels at once makes them 48."""
-        return self.kernel == 7 and self.outputs <= 3
+        return self.kernel == 7 and self.outputs <= 3 and self.norm == "none"
 
     def block_weight(self) -> Tensor:
         """For a convolution at a stride of one block, whose outputs are rows, then columns, then channels."""
@@ -103,16 +104,28 @@ class Ops(Protocol[Map]):
 
 
 def recipe_size(inputs: int, outputs: int) -> int:
-    return (inputs + 2) * outputs + 1
+    return (inputs + 2) * outputs + 2
+
+
+def details(luma: Tensor) -> Tensor:
+    """Two channels: what a 3x3 blur takes away, and what a second, wider one takes from that."""
+    bands = []
+    for step in 1, 2:
+        wide = F.pad(luma, [step] * 4, mode="replicate")
+        wide = wide[..., : -2 * step] + wide[..., step:-step] + wide[..., 2 * step :]
+        blurred = (wide[..., : -2 * step, :] + wide[..., step:-step, :] + wide[..., 2 * step :, :]) / 9
+        bands, luma = [*bands, luma - blurred], blurred
+    return torch.cat(bands, 1)
 
 
 def repainted(x: Tensor, recipes: Tensor, channels: int) -> Tensor:
     """A colour matrix, an offset, a tone curve and sharpening, for NCHW maps of one size. All zeros change nothing."""
     luma = conformed(x, 1, x.shape[2:])
-    around = F.pad(luma, [1] * 4, mode="replicate")
-    blurred = (around[..., :-2, 1:-1] + around[..., 2:, 1:-1] + around[..., 1:-1, :-2] + around[..., 1:-1, 2:]) / 4
-    *columns, offset, sharpening = recipes.split(channels, 1)
-    y = torch.addcmul(conformed(x, channels, x.shape[2:]) + offset, sharpening, luma - blurred, value=4)
+    colours, sharpening = recipes.tensor_split([-2], 1)
+    *columns, offset = colours.split(channels, 1)
+    y = conformed(x, channels, x.shape[2:]) + offset
+    gains = (4 * sharpening).clamp(-1, MOST_SHARPENING)
+    y = y + (gains * details(luma)).sum(1, keepdim=True)
     for column, term in zip(columns, [*x.split(1, 1), luma * luma], strict=True):
         y = torch.addcmul(y, column, term)
     return y

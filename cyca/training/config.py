@@ -87,6 +87,7 @@ class MeanTeacher(Alignment, frozen=True):
     mixing: Share = 0.5  # of a source image's classes that are pasted on a target image
     matching: Weight = 1.5  # how far the source moves to the target's statistics, at most
     source_first: Share = 0.2
+    tutor: bool = True  # whether the default backbone may label the target for another
 
 
 class Translation(BaseModel, frozen=True, extra="forbid"):
@@ -102,9 +103,11 @@ class Translation(BaseModel, frozen=True, extra="forbid"):
     average_decay: Share = 0.0
     adversarial: Weight = 1.0
     cycle: Weight = 10.0
+    cycle_slack: Weight = 0.0  # errors under this count as squares. Plain L1 holds a generator at the identity.
     identity: Weight = 5.0
     semantic: Weight = 0.0
     anchor: Weight = 0.0  # holds the output to the input at first, so that training does not set out inverted
+    moments: Weight = 0.0
     halo: Weight = 0.0
     semantic_images: int = Field(default=0, ge=0)  # of each batch; 0 is all
     critic_width: int = Field(default=64, ge=1, le=512)

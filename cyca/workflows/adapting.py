@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from pathlib import Path
 from typing import Any, Unpack, get_args
 
 import torch
@@ -10,11 +11,13 @@ from torch import Tensor
 from cyca.checkpoints.format import load_generator
 from cyca.data.selection import select
 from cyca.data.sets import ToUnit
+from cyca.errors import CycaError
 from cyca.files import as_path, write_whole
 from cyca.inference.restyler import Restyler
 from cyca.methods.guard import judge
 from cyca.methods.head_fitting import refit_head
 from cyca.methods.recipes import ADAPT_RECIPES, MODEL_RECIPES, Recipe
+from cyca.nets.backbones import DEFAULT_BACKBONE
 from cyca.nets.models import TaskModel
 from cyca.reports import page
 from cyca.reports.adaptation import adaptation_sections
@@ -25,9 +28,10 @@ from cyca.training.loop import Budget, Stage, seed_of
 from cyca.training.method import snapshot
 from cyca.workflows.benches import Sources, open_bench
 from cyca.workflows.plans import TrainingOptions, make_plan
-from cyca.workflows.runs import Run, as_options
+from cyca.workflows.runs import Run, stage_options
 from cyca.workflows.targets import by_content
 from cyca.workflows.translator_training import NAMES, train_translator
+from cyca.workflows.tutoring import gains_from_tutor, tutored
 from cyca.workflows.workbench import Workbench
 
 log = logging.getLogger(__name__)
@@ -68,13 +72,17 @@ def adapt(src: Sources, tgt: PathLike, out: PathLike, **options: Unpack[Training
             stages.fit("translated", 0.5, source_recipe, source_settings, source)
             stages.keep("translated", general.recipe)
             models["translated"] = snapshot(bench.model)
+        learnt = target
+        if getattr(settings, "tutor", False) and gains_from_tutor(bench) and (tutor := stages.tutor(tgt)):
+            learnt = tutored(bench, run, tutor, source, target) or target
         fitted = getattr(settings, "fitted_teacher", False)
         if not (fitted and bench.model.trains_head_alone):
-            stages.fit("adapt", 1.0, recipe, settings, source, target)
+            stages.fit("adapt", 1.0, recipe, settings, source, learnt)
         if recipe.translates:
             stages.keep("aligned", general.recipe)
 
-        facts = {"target_images": len(targets), "steps": stages.steps, "augmentations": families}
+        facts: dict[str, Any] = {"target_images": len(targets), "steps": stages.steps, "augmentations": families}
+        facts |= {"tutor": DEFAULT_BACKBONE} if learnt is not target else {}
         return run.on_leader_alone(lambda: _conclude(bench, run, models, source, target, fitted, facts))
 
 
@@ -95,20 +103,30 @@ class _Stages:
         file = self.run.folder / f"{name}.safetensors"
         self.bench.ranks.on_leader(lambda: write_whole(file, self.bench.saved(name=recipe, steps=self.steps)))
 
+    def tutor(self, tgt: PathLike) -> Path | None:
+        """Adapt the default backbone, frozen. With no budget given, it gets its own default one."""
+        bench, file = self.bench, self.run.folder / "tutor.safetensors"
+        budget = self._next("tutor", 0.4).budget if bench.general.steps or bench.plan.seconds else Budget()
+        config = {"trained_gmacs": 0} if bench.ranks.device.type == "cuda" else {}
+        log.info("Adapting the default backbone first, to label the target for this model.")
+        try:
+            adapt(bench.paths, tgt, file, config=config, **stage_options(bench.plan, budget))
+        except CycaError as error:
+            log.warning("The model teaches itself, since there is no tutor: %s", error)
+            return None
+        self.steps += budget.steps or 0
+        return file
+
     def translator(self, tgt: PathLike) -> ToUnit | None:
         """Train the generators. Returns how to read a source image through them, unless they went wrong."""
         bench, folder, budget = self.bench, self.run.folder / "generators", self._next("translator", 0.5).budget
-        shared: Any = {name: value for name in ("exclude", "range", "device") if (value := bench.options.get(name))}
         summary = train_translator(
             bench.paths,
             tgt,
             folder,
             labeler=self.run.folder / "source.safetensors",
-            seed=bench.general.seed,
             config={"recipe": "cycada"} | bench.plan.translator,
-            overwrite=True,
-            **as_options(budget),
-            **shared,
+            **stage_options(bench.plan, budget),
         )
         summary = bench.ranks.on_leader(lambda: summary)
         self.steps += summary["steps"]

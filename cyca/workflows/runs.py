@@ -170,9 +170,11 @@ class Run(contextlib.ExitStack):
         return self._notes["summary"]
 
 
-def as_options(budget: Budget) -> dict[str, Any]:
-    """For a command that is run as a stage of another."""
-    return {"steps": budget.steps, "time": budget.seconds and f"{max(budget.seconds, 0.1):.1f}s"}
+def stage_options(plan: Plan, budget: Budget) -> dict[str, Any]:
+    """For a command that is run as a stage of another, with its files among the other's side files."""
+    shared = {name: value for name, value in plan.options.items() if name in ("exclude", "ignore", "range", "device")}
+    seconds = budget.seconds and f"{max(budget.seconds, 0.1):.1f}s"
+    return shared | {"seed": plan.general.seed, "steps": budget.steps, "time": seconds, "overwrite": True}
 
 
 def _grows(notes: dict[str, Any], budget: Budget) -> bool:

@@ -37,7 +37,7 @@ from cyca.training.ranks import Ranks
 from cyca.training.state import Position
 from cyca.workflows.loading import load_model, load_segmenter
 from cyca.workflows.plans import Plan, TrainingOptions, checked, make_plan
-from cyca.workflows.runs import Run, as_options
+from cyca.workflows.runs import Run, stage_options
 from cyca.workflows.targets import by_content
 from cyca.workflows.training import train_model
 from cyca.workflows.translator_setup import Domain, generator_shapes, stored_sizes
@@ -148,20 +148,7 @@ def _train_labeler(paths: list[Path], plan: Plan, run: Run) -> tuple[Path, Budge
     if plan.general.steps or plan.seconds:
         budget = run.stage("labeler", 0, True, LABELER_SHARE).budget
     log.info("Training a model on the labels of --src first, to judge what translation keeps.")
-    shared: Any = {
-        name: plan.options.get(name) for name in ("exclude", "ignore", "weights", "range") if plan.options.get(name)
-    }
-    device = plan.options.get("device", "auto")
-    train_model(
-        paths,
-        file,
-        seed=plan.general.seed,
-        device=device,
-        overwrite=True,
-        config=plan.source,
-        **as_options(budget),
-        **shared,
-    )
+    train_model(paths, file, config=plan.source, weights=plan.options.get("weights"), **stage_options(plan, budget))
     return file, budget
 
 
