@@ -59,7 +59,7 @@ def loss_of(model, path):
     return -checkpoint.network(x).log_softmax(1)[0, checkpoint.card.classes.index(Path(path).parent.name)].item()
 
 
-@pytest.mark.parametrize(("recipe", "config"), [("default", STYLES), ("mada", MADA + "gamma = 3")])
+@pytest.mark.parametrize(("recipe", "config"), [("default", STYLES), ("mada", MADA)])
 def test_case_25(model, recipe, config):
     bars("src", 16)
     before, options = snapshot("src"), {"config": config + "\nmixed_precision = false"}
@@ -122,7 +122,7 @@ def test_a_table_comes_out_as_a_table_that_trains(model):
     assert report("train", "model", "--src", "src/t.csv", "--src", "out/t.csv", *options)["source_images"] == 16
 
 
-@pytest.mark.parametrize(("recipe", "config"), [("default", STYLES), ("mada", MADA + "gamma = 3")])
+@pytest.mark.parametrize(("recipe", "config"), [("default", STYLES), ("mada", MADA)])
 def test_masks_stay_aligned(recipe, config):
     scenes("src", 4), scenes("src", 1, (90, 100), prefix="large")
     augment(None, "out", "--recipe", recipe, "--steps", 3, "--copies", 2, config=config)

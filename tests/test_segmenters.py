@@ -17,6 +17,7 @@ from cyca.data import sets
 from cyca.nets import windows
 from cyca.nets.models import Preprocessing
 from cyca.training import feeds
+from cyca.workflows.adapting import adapt as adapt_function
 
 QUICK = 'augmentations = ["zoom", "flip", "tone"]\nbatch_size = 4\n'
 
@@ -174,12 +175,30 @@ def test_classes_that_differ_by_colour_alone_keep_their_colours():
     assert "blur" in used and "texture" not in used
 
 
+@pytest.mark.parametrize("tutor_is_good", [True, False])
+def test_a_tutor_labels_the_target_only_if_it_knows_the_source_better(trained, tutor_is_good, monkeypatch):
+    scenes("src"), scenes("tgt", seed=1)
+    train("--arch", "resnet10t", "--size", "64", config=QUICK + "pretrained = false", steps=2 if tutor_is_good else 40)
+    train(out="poor.safetensors", steps=1)
+    monkeypatch.setattr("cyca.workflows.tutoring.LEAST_STEPS", 1)
+    tutor = trained if tutor_is_good else "poor.safetensors"
+    monkeypatch.setattr("cyca.workflows.adapting.adapt", lambda src, tgt, out, **options: shutil.copy(tutor, out))
+    monkeypatch.setattr("cyca.adapt", adapt_function, raising=False)
+    summary = adapt("m.safetensors", steps=80 if tutor_is_good else 3)
+    assert ("tutor" in summary) == tutor_is_good
+    assert not tutor_is_good or miou("a.safetensors", "tgt") > miou("m.safetensors", "tgt") + 0.2
+
+
 def test_mixing_up_tasks_is_explained(trained):
     scenes("src", 2), bars("classes", 2)
     assert "--out" in cyca("predict", "--ckpt", trained, "--src", "src", status=2).stderr
     assert "no masks" in cyca("eval", "--ckpt", trained, "--src", "classes", status=2).stderr
     command = "train", "model", "--out", "m.safetensors", "--src", "classes"
     assert "images/ beside masks/" in cyca(*command, "--ckpt", trained, status=2).stderr
+    scenes("both/cat", 2), scenes("both/dog", 2)
+    assert train("--exclude", "masks", src="both", out="both.safetensors")["kind"] == "classifier"
+    assert report("eval", "--ckpt", "both.safetensors", "--src", "both")["classes"] == ["cat", "dog"]
+    assert "for a segmenter" in cyca("eval", "--ckpt", "both.safetensors", "--src", "src", status=1).stderr
     assert "one kind" in cyca(*command, "--src", "src", status=2).stderr
 
 

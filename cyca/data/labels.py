@@ -35,6 +35,10 @@ def labelled_items(layout: Layout, src: Path) -> list[Item]:
         raise CycaError(
             f"{src} has no label for {unlabelled[0].relative}. Give each row one; in a CSV, head its column 'label'."
         )
+    if unlabelled and any(item.mask for item in items):
+        raise CycaError(
+            f"--src: {src} has masks, which are for a segmenter. A classifier needs class folders or a list."
+        )
     if unlabelled:
         raise CycaError(f"--src: {src} has no labels. Use class folders, images/ beside masks/, a list or a CSV.")
     names = {str(item.label).lower() for item in items}

@@ -126,8 +126,8 @@ class Masks:
         groups: dict[str, list[Item]] = {}
         for item in layout.items:
             if item.path in self._contents:
-                tag = re.search(r"(labeltrainids|_gt(fine|coarse)_labelids)\.\w+$", str(item.mask).lower())
-                groups.setdefault(tag[1] if tag else "", []).append(item)
+                match = re.search(r"(labeltrainids|_gt(fine|coarse)_labelids)\.\w+$", str(item.mask).lower())
+                groups.setdefault(match[1] if match else "", []).append(item)
         decided = []
         for tag, items in groups.items():
             contents = [self._contents[item.path] for item in items]

@@ -38,6 +38,8 @@ def select(
             f"--include and --exclude leave no images. Patterns apply to paths like {layout.items[0].relative}."
         )
     companions = [item for item in layout.companions if not _matches(item, exclude)]
+    gone = {item.path for item in layout.companions} - {item.path for item in companions}
+    chosen = [replace(item, mask=None) if item.mask in gone else item for item in chosen]
     return _narrowed(replace(layout, companions=companions), chosen)
 
 

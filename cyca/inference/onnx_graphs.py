@@ -92,7 +92,9 @@ class _ImageToMask(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         size = image.shape[1:3]
-        logits = logits_of(image, self.model, self.model.preprocessing, window_counts(*size, self.frame, self.windows))
+        logits = logits_of(
+            image, self.model, self.model.preprocessing, window_counts(size[0], size[1], self.frame, self.windows)
+        )
         return resized(logits, size).argmax(1).byte()
 
 

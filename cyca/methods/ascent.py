@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +30,8 @@ def ascend(
     autoencoder: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None,
 ) -> Tensor:
     """Images in 0..1, made harder for a model in eval mode. Each climbs by itself."""
-    preprocessing, start = model.preprocessing, None
+    preprocessing = model.preprocessing
+    start: Any = None  # the features and the reconstruction before the first step
     size = x.shape[2:] if model.takes_crops else preprocessing.size
     for _ in range(settings.ascent_steps):
         with torch.enable_grad():

@@ -59,7 +59,7 @@ class Moments(nn.Module):
 
     def __init__(self, channels: int, kinds: int) -> None:
         super().__init__()
-        self.register_buffer("sums", torch.zeros(2, kinds, channels + 3))
+        self.register_buffer("sums", torch.zeros(2, kinds + 1, channels + 3))
 
     def forward(self, fake: Tensor, fake_map: Tensor, real: Tensor, real_map: Tensor, shared: Tensor) -> Tensor:
         with torch.autocast(fake.device.type, enabled=False):
@@ -67,14 +67,18 @@ class Moments(nn.Module):
         self.sums.lerp_(torch.stack([made.detach(), wanted]), 0.1)
         ours, theirs = self.sums[..., 1:] / (self.sums[..., :1] + 1e-4)
         scale = torch.cat([torch.full_like(ours[:, :-2], 0.3), (ours + theirs)[:, -2:] / 2 + 0.02], 1)
-        gaps = ((ours - theirs) / scale).clamp(-1, 1) * (shared * (self.sums[..., 0] > 1e-3).all(0))[:, None]
-        pull = (gaps / scale * made[:, 1:] / (self.sums[0, :, :1] + 0.05)).mean()
+        counted = torch.cat([shared, shared.new_ones(1)])[:, None].repeat(1, ours.shape[1])
+        counted[-1, :-2] = 0  # the last kind is the whole picture, whose colours depend on what it shows
+        gaps = ((ours - theirs) / scale).clamp(-1, 1) * counted * (self.sums[..., :1] > 1e-3).all(0)
+        pulls = gaps / scale * made[:, 1:] / (self.sums[0, :, :1] + 0.05)
+        pull = pulls[:-1].mean() + pulls[-1].mean()
         return pull - pull.detach() + gaps.square().mean()
 
     def _sums(self, x: Tensor, regions: Tensor) -> Tensor:
         values = torch.cat([torch.ones_like(x[:, :1]), x, details(conformed(x, 1, x.shape[2:])).abs()], 1)
         cells = F.avg_pool2d(values, 8).movedim(1, -1).flatten(0, 2)
         members = regions.flatten() == torch.arange(self.sums.shape[1], device=x.device)[:, None]
+        members[-1] = True
         return members.float() @ cells / len(cells)
 
 

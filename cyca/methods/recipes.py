@@ -50,7 +50,7 @@ _CLASSIFIER_TRAINING = {
         Mada,
         config.Mada,
         {"steps": 1500, "batch_size": 32, "learning_rate": 1e-3, "smoothing": 0, "balance": 0},
-        _FINE_TUNING | {"steps": 200, "batch_size": 16, "smoothing": 0, "balance": 0, "ascent_steps": 5, "gamma": 3},
+        _FINE_TUNING | {"steps": 200, "batch_size": 16, "smoothing": 0, "balance": 0, "ascent_steps": 5},
         caches=False,
     ),
 }
@@ -104,9 +104,7 @@ MODEL_RECIPES = {
     "segmenter": {
         "default": _for_scenes(Supervised, config.Supervision, (1200, 600), {}, augments=True),
         "plain": _for_scenes(Supervised, config.Supervision, (1200, 600), {"balance": 0}),
-        "mada": _for_scenes(
-            Mada, config.Mada, (500, 200), {"ascent_steps": 5, "gamma": 3, "domain_images": 64}, caches=False
-        ),
+        "mada": _for_scenes(Mada, config.Mada, (500, 200), {"ascent_steps": 5, "domain_images": 64}, caches=False),
     },
 }
 ADAPT_RECIPES = {
@@ -146,12 +144,12 @@ def translation_defaults(recipe: str, generator: GeneratorShape, small: bool, de
     elif not on_gpu:
         settings["semantic_images"] = 1
     if recipe == "default":
-        settings |= {"halo": 30, "cycle_slack": 0.1, "moments": 2} if generator.family == "light" else {"anchor": 10}
+        settings |= {"halo": 30, "cycle_slack": 0.1, "moments": 4} if generator.family == "light" else {"anchor": 10}
     return settings | ({"steps": 10 * settings.get("steps", 10_000)} if on_gpu else {})
 
 
 def ascent_defaults(recipe: str, strength: float) -> dict[str, Any]:
     """For `augment`. In the default recipe, random styles do what the auto-encoder's term is for."""
     if recipe == "mada":
-        return {"gamma": strength}
+        return {"gamma": 5 * strength}
     return {"ascent_steps": 2, "ascent_levels": 1.5 * strength, "beta": 0}

@@ -23,7 +23,7 @@ class PatchCritic(nn.Module):
             assert isinstance(layer, Layer)
             # Without norms, the usual small weights would let the signal fade layer by layer.
             nn.init.normal_(layer.weight, std=0.02 if normed else layer.weight[0].numel() ** -0.5)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
         ops = TrainingOps()

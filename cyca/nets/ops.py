@@ -109,7 +109,7 @@ def recipe_size(inputs: int, outputs: int) -> int:
 
 def details(luma: Tensor) -> Tensor:
     """Two channels: what a 3x3 blur takes away, and what a second, wider one takes from that."""
-    bands = []
+    bands: list[Tensor] = []
     for step in 1, 2:
         wide = F.pad(luma, [step] * 4, mode="replicate")
         wide = wide[..., : -2 * step] + wide[..., step:-step] + wide[..., 2 * step :]
@@ -162,11 +162,19 @@ class PlainOps:
 
     def repaint(self, image: Tensor, recipes: Tensor, channels: int) -> Tensor:
         recipes = F.interpolate(recipes.float().contiguous(), image.shape[2:], mode="bilinear")
-        return repainted(image.contiguous(), recipes, channels).clamp(-1, 1)
+        return self.clipped(repainted(image.contiguous(), recipes, channels))
+
+    def clipped(self, x: Tensor) -> Tensor:
+        return x.clamp(-1, 1)
 
 
 class TrainingOps(PlainOps):
     """The same arithmetic, in forms that keep maps channels-last and the vector units busy."""
+
+    def clipped(self, x: Tensor) -> Tensor:
+        """Shadows that were crushed to black keep their gradient, or nothing could bring them back."""
+        capped = x.clamp(max=1)
+        return capped + (x.clamp(-1, 1) - capped).detach()
 
     def conv(self, layer: Layer, *parts: Tensor) -> Tensor:
         if layer.scale is not None:

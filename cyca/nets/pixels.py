@@ -1,7 +1,7 @@
 """Between stored pixels and what a network sees. Inference and the ONNX graphs share these."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from pydantic import AfterValidator
@@ -56,7 +56,7 @@ def like(x: Tensor, other: Tensor) -> Tensor:
     return conformed(x, other.shape[1], other.shape[2:])
 
 
-def padded_side(size: int, multiple: int, smallest: int) -> int:
+def padded_side(size: int, multiple: int, smallest: int) -> Any:
     return torch.sym_max((size + multiple - 1) // multiple, smallest // multiple) * multiple
 
 

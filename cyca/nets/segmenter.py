@@ -46,9 +46,10 @@ class Segmenter(TaskModel):
 
     def for_crops(self, size: Size) -> "Segmenter":
         """Make this model take small crops, and give its plain logits, which have useful gradients."""
-        if self.takes_crops or hasattr(inner := self.network.backbone.model, "set_input_size"):  # type: ignore[union-attr]
+        inner: Any = None if self.takes_crops else self.network.get_submodule("backbone.model")
+        if inner is None or hasattr(inner, "set_input_size"):
             size = _scaled(size, math.prod(size), self.unit, 2)
-            if not self.takes_crops:
+            if inner is not None:
                 inner.set_input_size(size)
             self.preprocess_as(self.preprocessing.model_copy(update={"size": size}))
         self.snaps = False
@@ -106,7 +107,8 @@ class TimmBackbone(nn.Module):
         self.model: Any = build_network(architecture, 0, channels, size, weights)
         if not hasattr(self.model, "feature_info"):
             raise UsageError(f"--arch: {architecture} gives no feature maps. Choose another backbone.")
-        stages, count = list(self.model.feature_info), len(self.model.feature_info)
+        described: Any = self.model.feature_info
+        stages, count = list(described), len(described)
         plain = stages[0]["reduction"] == stages[-1]["reduction"]
         self.taps = [-1 - max(count // 4, 1), -1] if plain else [-3, -2, -1][-count:]
         self.widths, self.strides = ([stages[tap][name] for tap in self.taps] for name in ("num_chs", "reduction"))

@@ -49,8 +49,8 @@ def logits_of(
     _, classes, high, wide = logits.shape
     logits = logits.reshape(-1, rows, columns, classes, high, wide).permute(0, 3, 1, 4, 2, 5)
     logits = logits.reshape(-1, classes, rows * high, columns * wide)
-    for axis, count, cells, step in (2, rows, high, down * high / height), (3, columns, wide, across * wide / width):
-        logits = logits.index_select(axis, _middles(count, cells, step, x.device))
+    for axis, count, cells, spacing in (2, rows, high, down * high / height), (3, columns, wide, across * wide / width):
+        logits = logits.index_select(axis, _middles(count, cells, spacing, x.device))
     return logits
 
 

@@ -21,10 +21,10 @@ class Optimisation(BaseModel, frozen=True, extra="forbid"):
 
 
 class Ascent(BaseModel, frozen=True, extra="forbid"):
-    ascent_steps: int = Field(default=15, ge=0, le=1000)
+    ascent_steps: int = Field(default=10, ge=0, le=1000)
     alpha: Weight = 1.0
     beta: Weight = 2000.0
-    gamma: Weight = 1.0
+    gamma: Weight = 5.0
     ascent_levels: Weight = 0.0  # if set, each step is this many levels of 255 in size, and gamma is not used
     relaxation: Literal["paper", "code"] = "paper"
     clip: bool = True
@@ -40,7 +40,7 @@ class Supervision(Optimisation, frozen=True):
 class Mada(Optimisation, Ascent, frozen=True):
     domains: int = Field(default=3, ge=1, le=20)
     domain_spacing: Annotated[float, Field(gt=0, le=0.5)] = 0.08  # of the run, between one domain and the next
-    domain_images: int = Field(default=4096, ge=1)
+    domain_images: int = Field(default=3000, ge=1)
     meta_rate: Weight = 1e-4
     second_order: bool = True
     meta_test: Literal["sum", "mean"] = "sum"

@@ -1,8 +1,10 @@
 """Choosing the task from the shape of --src."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from cyca.checkpoints.format import kind_of
 from cyca.data.layout import Layout
 from cyca.data.masks import has_masks
 from cyca.data.selection import select
@@ -17,13 +19,18 @@ from cyca.workflows.workbench import Workbench
 Sources = PathLike | Sequence[PathLike]
 
 
+def paths_of(src: Sources) -> list[Path]:
+    return [as_path(path) for path in ([src] if isinstance(src, str | os.PathLike) else src)]
+
+
 def open_bench(plan: Plan, src: Sources) -> Workbench:
-    paths = [as_path(path) for path in ([src] if isinstance(src, str | Path) else src)]  # type: ignore[union-attr]
-    return bench_for(plan, [(path, select(path, exclude=plan.options.get("exclude", ()))) for path in paths])
+    return bench_for(plan, [(path, select(path, exclude=plan.options.get("exclude", ()))) for path in paths_of(src)])
 
 
 def bench_for(plan: Plan, layouts: Sequence[tuple[Path, Layout]]) -> Workbench:
     masked = [path for path, layout in layouts if has_masks(layout)]
+    if masked and (ckpt := plan.options.get("ckpt")) and kind_of(as_path(ckpt)) == "classifier":
+        masked = []  # class folders may hold masks too
     if masked and len(masked) < len(layouts):
         raise UsageError(f"--src: {masked[0]} has masks, and the others do not. Give folders of one kind.")
     return (SegmenterBench if masked else ClassifierBench)(plan, layouts)

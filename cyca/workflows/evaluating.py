@@ -63,10 +63,6 @@ def evaluate(
     if tgt or labeler or weights:
         raise UsageError(f"--tgt, --labeler and --weights are for judging a generator, and {ckpt} is none. Drop them.")
     if kind != "segmenter":
-        if has_masks(layout) and not any(item.label for item in layout.items):
-            raise UsageError(
-                f"--src: {src} has masks, but {ckpt} is no segmenter. Give class folders, a list or a CSV."
-            )
         items = labelled_items(layout, src)
         # These labels may be a target's, so stated preprocessing is taken as it is and not tuned on them.
         told = hints.get("mean") is not None and hints.get("std") is not None

@@ -66,9 +66,9 @@ def _describe_data(path: Path) -> dict[str, Any]:
             advance(min(start + _CHUNK, len(items)))
     shares: dict[str, float] = {}
     if masks:
-        shares, found = _read_masks(layout)
+        shares, refused = _read_masks(layout)
         named = {src for src, _ in problems}
-        problems += [(src, str(reason)) for src, reason in found if src not in named]
+        problems += [(src, str(reason)) for src, reason in refused if src not in named]
     return {
         "kind": "data",
         "layout": layout.kind,

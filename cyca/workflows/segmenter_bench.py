@@ -78,7 +78,7 @@ class SegmenterBench(Workbench):
         if self.model.frozen_macs:
             return recipe.large | recipe.frozen
         # Transformers forget what they know at rates that suit convolutions.
-        gentle = {} if self.model.takes_crops else {"encoder_share": 0.02}  # type: ignore[attr-defined]
+        gentle = {} if self.model.takes_crops else {"encoder_share": 0.02}
         return recipe.large | gentle if self.is_pretrained else recipe.small
 
     def source_images(self, to_unit: ToUnit | None = None) -> ImageSet:

@@ -6,6 +6,7 @@ A light network cannot teach itself the classes that it overlooks. The default b
 import logging
 import math
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -49,7 +50,7 @@ def tutored(bench: Workbench, run: Run, file: Path, source: Feed, target: Feed) 
     def is_better() -> bool:
         known = source.sample(SCENES // 2)
         pairs = (source.images.take(one) for one in source.members[known].split(1))
-        theirs = sum(confusion_matrix(y, masks_of(x).clamp(max=len(classes) - 1), len(classes)) for x, y in pairs)
+        theirs: Any = sum(confusion_matrix(y, masks_of(x).clamp(max=len(classes) - 1), len(classes)) for x, y in pairs)
         own, other = (bench.task.scores(one, classes)["miou"] for one in (source.confusion(bench.model, known), theirs))
         return other > own
 

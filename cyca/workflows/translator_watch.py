@@ -1,0 +1,117 @@
+"""Watching a translator train: sample sheets, the report, and which generators may go out."""
+
+import logging
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cyca.checkpoints.format import GeneratorCard, Intensities, pack
+from cyca.data.sets import ImageSet
+from cyca.files import write_whole
+from cyca.methods.cycle_gan import CycleGan
+from cyca.methods.regions import Labeler
+from cyca.methods.translation_checks import fault_of, structure_kept
+from cyca.nets.generators import Generator, GeneratorShape
+from cyca.nets.pixels import pad_for
+from cyca.reports import page
+from cyca.reports.translation import as_png, sheet
+from cyca.training.galleries import as_signed
+from cyca.training.state import Position
+from cyca.workflows.runs import Run
+from cyca.workflows.translator_setup import Domain
+
+log = logging.getLogger(__name__)
+NAMES = "g_st.safetensors", "g_ts.safetensors"
+SECONDS_BETWEEN_SHEETS = 30
+
+
+class Watcher:
+    """Looks at the generators now and then. Only sound ones reach --out."""
+
+    def __init__(
+        self,
+        run: Run,
+        method: CycleGan,
+        domains: Sequence[Domain],
+        shapes: Sequence[GeneratorShape],
+        images: Sequence[ImageSet],
+        judge: Labeler | None,
+        facts: dict[str, Any],
+    ) -> None:
+        self.run, self.method, self.domains, self.shapes, self.judge, self.facts = (
+            run,
+            method,
+            domains,
+            shapes,
+            judge,
+            facts,
+        )
+        self.steps, self._shown = 0, -math.inf
+        self.samples = []
+        for one in images:
+            count = min(max(2**20 // one.take(torch.arange(1))[0][0, 0].numel(), 3), 256)
+            self.samples.append(as_signed(one.take(torch.arange(min(count, len(one))))[0]).to(run.ranks.device))
+
+    def saved(self, position: Position) -> None:
+        self.steps = position.step
+        if not position.finished and time.monotonic() - self._shown >= SECONDS_BETWEEN_SHEETS:
+            self.publish(finished=False)
+            self._shown = time.monotonic()
+
+    @torch.no_grad()
+    def publish(self, finished: bool) -> dict[str, Any]:
+        assert self.method.average is not None
+        run, generators = self.run, self.method.average.network
+        faults: dict[str, str] = {}
+        sound, sentences, rows = {}, [], []
+        for side, (name, generator, x) in enumerate(zip(NAMES, generators, self.samples, strict=True)):
+            made = _translated(generator, x)
+            fault, sentence = fault_of(x, made, self.samples[1 - side])
+            sentences.append(f"{name} {sentence}.")
+            rows += [(x + 1) / 2, (made + 1) / 2]
+            content = pack(generator.state_dict(), self._card(side))
+            if fault is None or (fault == "unchanged" and finished):  # harmless, though no success
+                sound[run.out / name] = content
+            elif finished:
+                write_whole(run.folder / f"rejected-{name}", content)
+                earlier = f" {run.out} keeps an earlier, sound one." * (run.out / name).exists()
+                sentences[-1] += f" It is set aside in {run.folder}.{earlier}"
+            faults |= {name: fault} if fault else {}
+        summary = self.facts | {
+            "steps": self.steps,
+            "structure_kept": structure_kept(*(2 * x - 1 for x in rows[:2])).mean().item(),
+        }
+        if self.judge is not None and finished:
+            before, after = map(self.judge.answers, rows[:2])
+            summary["labels_kept"] = (before == after).float().mean().item()
+        reason = " ".join(sentences)
+        if faults and finished:
+            reason += " Try more --steps, another --seed or --arch, or a --labeler; and check that the folders differ."
+        picture = sheet(rows)
+        write_whole(run.folder / f"samples/{self.steps:07}.png", as_png(picture))
+        note = "From the top: source images, their translations, target images, and theirs."
+        sections = [page.Section("Samples", note, page.picture(picture)), page.curves(run.history())]
+        report = page.render(run.out.name, reason if finished else f"Still training. {reason}", summary, sections)
+        if not finished:
+            run.publish(sound, report)
+            return {}
+        log.log(logging.ERROR if faults else logging.INFO, "%s", reason)
+        return run.finish(sound, report, summary | {"faults": faults, "reason": reason})
+
+    def _card(self, side: int) -> GeneratorCard:
+        given, made = self.domains[side].levels, self.domains[1 - side].levels
+        return GeneratorCard(
+            architecture=self.shapes[side],
+            preprocessing=Intensities(input_range=given, output_range=given and (made or given)),
+            recipe={"name": self.facts["recipe"], "steps": self.steps},
+        )
+
+
+def _translated(generator: Generator, x: Tensor) -> Tensor:
+    padded = pad_for(x.permute(0, 2, 3, 1), generator.multiple, generator.smallest).permute(0, 3, 1, 2)
+    parts = padded.split(max(2**18 // padded[0, 0].numel(), 1))
+    return torch.cat([generator(part) for part in parts])[..., : x.shape[2], : x.shape[3]]
