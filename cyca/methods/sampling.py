@@ -17,6 +17,9 @@ from cyca.training.augmentation import augment
 from cyca.training.config import Ascent
 from cyca.training.dice import SeededDice
 
+# There are few copies, and the originals are trained on too. So nearly every copy is repainted, and few are hidden.
+SHARES = {"backdrop": 0.5, "texture": 0.65, "clutter": 0.5, "blur": 0.35, "cutout": 0.1}
+
 
 @dataclass
 class Sampler:
@@ -34,7 +37,7 @@ class Sampler:
     @torch.no_grad()
     def __call__(self, x: Tensor, labels: Tensor, seeds: Sequence[int], copy: int) -> Tensor:
         if self.families:
-            x = augment(x, self.families, self.strength, dice=SeededDice(seeds, self.bank))[0]
+            x = augment(x, self.families, self.strength, dice=SeededDice(seeds, self.bank), shares=SHARES)[0]
         size = self.model.preprocessing.size
         # A large image climbs at the network's size, since that is all that the network can see of it.
         fits = x.shape[2] * x.shape[3] <= size[0] * size[1] and not self.model.takes_crops

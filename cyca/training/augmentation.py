@@ -5,7 +5,7 @@ and nothing branches on them, which lets a CUDA graph record it; kornia's own sa
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import kornia
 import torch
@@ -133,7 +133,12 @@ FOR_PRETRAINED = ("shift", "zoom", "turn", "flip", "colour", "tone", "blur")
 
 
 def augment(
-    x: Tensor, families: Collection[str], strength: float = 1.0, always: bool = False, dice: Dice | None = None
+    x: Tensor,
+    families: Collection[str],
+    strength: float = 1.0,
+    always: bool = False,
+    dice: Dice | None = None,
+    shares: Mapping[str, float] | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The changed images, and the grid on which they were resampled. `strength` sets how far and how often."""
     grid, dice = None, dice or Dice()
@@ -143,5 +148,9 @@ def augment(
             x = F.grid_sample(x, grid, padding_mode="border", align_corners=False)
         for family, (change, share) in APPEARANCE.items():
             if family in families:
-                x = change(x, dice) if always else dice.sometimes(change, x, min(share * strength, 1))
+                x = (
+                    change(x, dice)
+                    if always
+                    else dice.sometimes(change, x, min((shares or {}).get(family, share) * strength, 1))
+                )
     return x, grid
