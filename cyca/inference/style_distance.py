@@ -1,15 +1,13 @@
 """How far apart two sets of images are in style."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from cyca.nets.backbones import IMAGENET_MEAN, IMAGENET_STD, Architecture, build_network
 from cyca.nets.pixels import conformed
+from cyca.nets.textures import EarlyFeatures
 
-NETWORK = Architecture(library="timm", name="resnet18.a1_in1k")
 SHORT_SIDES = 64, 360
 
 
@@ -18,18 +16,13 @@ class Styles:
 
     def __init__(self, short_side: int, weights: bool | Path, device: torch.device) -> None:
         self.side, self.device = min(max(short_side, SHORT_SIDES[0]), SHORT_SIDES[1]), device
-        network: Any = build_network(NETWORK, 0, 3, (224, 224), weights)
-        self.early = torch.nn.Sequential(network.conv1, network.bn1, network.act1, network.maxpool, network.layer1)
-        self.early.eval().to(device)
-        self.mean, self.std = (
-            torch.tensor(part, device=device).view(3, 1, 1) for part in (IMAGENET_MEAN, IMAGENET_STD)
-        )
+        self.early = EarlyFeatures(weights).to(device)
 
     @torch.no_grad()
     def __call__(self, x: Tensor) -> Tensor:
         """Of NCHW images in 0..1."""
         size = [min(round(side * self.side / min(x.shape[2:])), 4 * self.side) for side in x.shape[2:]]
-        features = self.early((conformed(x.to(self.device), 3, size) - self.mean) / self.std)
+        features = self.early(conformed(x.to(self.device), 3, size))
         return torch.cat(torch.std_mean(features, (2, 3)), 1).cpu()
 
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cyca.methods.look import Moments, Texture, blemishes
 from cyca.nets.critics import PatchCritic
 from cyca.nets.generators import Generator
-from cyca.nets.ops import TrainingOps, details
-from cyca.nets.pixels import conformed, like
+from cyca.nets.ops import TrainingOps
+from cyca.nets.pixels import like
 from cyca.tasks.segmentation import class_shares, sampled
 from cyca.training.config import Translation
 from cyca.training.galleries import Gallery, as_signed
@@ -48,40 +49,6 @@ class Pool(nn.Module):
         return results[0], results[1]
 
 
-class Moments(nn.Module):
-    """Holds each kind of region to the real images' mean colour and amount of detail.
-
-    A discriminator alone circles around these for thousands of steps. One batch shows too little, so the gaps are
-    running ones, and a batch only says which way closes them.
-    """
-
-    sums: Tensor
-
-    def __init__(self, channels: int, kinds: int) -> None:
-        super().__init__()
-        self.register_buffer("sums", torch.zeros(2, kinds + 1, channels + 3))
-
-    def forward(self, fake: Tensor, fake_map: Tensor, real: Tensor, real_map: Tensor, shared: Tensor) -> Tensor:
-        with torch.autocast(fake.device.type, enabled=False):
-            made, wanted = self._sums(fake, fake_map), self._sums(real, real_map)
-        self.sums.lerp_(torch.stack([made.detach(), wanted]), 0.1)
-        ours, theirs = self.sums[..., 1:] / (self.sums[..., :1] + 1e-4)
-        scale = torch.cat([torch.full_like(ours[:, :-2], 0.3), (ours + theirs)[:, -2:] / 2 + 0.02], 1)
-        counted = torch.cat([shared, shared.new_ones(1)])[:, None].repeat(1, ours.shape[1])
-        counted[-1, :-2] = 0  # the last kind is the whole picture, whose colours depend on what it shows
-        gaps = ((ours - theirs) / scale).clamp(-1, 1) * counted * (self.sums[..., :1] > 1e-3).all(0)
-        pulls = gaps / scale * made[:, 1:] / (self.sums[0, :, :1] + 0.05)
-        pull = pulls[:-1].mean() + pulls[-1].mean()
-        return pull - pull.detach() + gaps.square().mean()
-
-    def _sums(self, x: Tensor, regions: Tensor) -> Tensor:
-        values = torch.cat([torch.ones_like(x[:, :1]), x, details(conformed(x, 1, x.shape[2:])).abs()], 1)
-        cells = F.avg_pool2d(values, 8).movedim(1, -1).flatten(0, 2)
-        members = regions.flatten() == torch.arange(self.sums.shape[1], device=x.device)[:, None]
-        members[-1] = True
-        return members.float() @ cells / len(cells)
-
-
 class CycleGan(Method):
     """Index 0 is the direction from source to target throughout, and 1 is the way back.
 
@@ -98,6 +65,7 @@ class CycleGan(Method):
         labeler: Callable[[Tensor], Tensor] | None,
         kinds: int,
         device: torch.device,
+        texture: Texture | None = None,
     ) -> None:
         """`labeler` gives logits for images in -1..1. The galleries' maps have `kinds` of region."""
         super().__init__()
@@ -110,7 +78,9 @@ class CycleGan(Method):
             self.critics.append(PatchCritic(channels, kinds, settings.critic_width, halvings, settings.critic_norm))
             regions = gallery.take(torch.arange(1))[1][0]
             self.pools.append(Pool(settings.pool, torch.empty(channels, *gallery.crop), regions))
-        self.moments = nn.ModuleList(Moments(one.shape.out_channels, kinds) for one in generators if settings.moments)
+        self.moments = nn.ModuleList(
+            Moments(one.shape.out_channels, kinds, texture) for one in generators if settings.moments
+        )
         self.register_buffer("shared", torch.ones(kinds))
         self.to(device)
         self.generators.to(memory_format=torch.channels_last)
@@ -160,7 +130,7 @@ class CycleGan(Method):
                 gap = self.moments[side](fake, maps[side], like(real[other], fake), regions, self.shared)
                 parts.setdefault("moments", []).append(gap)
             if settings.halo:
-                parts.setdefault("halo", []).append(_new_slopes(like(x, fake), fake))
+                parts.setdefault("halo", []).append(blemishes(like(x, fake), fake))
             if self.labeler is not None:
                 count = settings.semantic_images or len(x)
                 with torch.no_grad():
@@ -190,14 +160,3 @@ class CycleGan(Method):
         kinds = sampled(regions, scores.shape[2:]).long()
         weights = (self.shared / (class_shares(kinds).mean(0)[: len(self.shared)] + 0.05))[kinds]
         return (weights * (scores.gather(1, kinds[:, None])[:, 0] - wanted).square()).sum() / weights.sum().clamp(min=1)
-
-
-def _new_slopes(x: Tensor, fake: Tensor) -> Tensor:
-    """How far the output changes from place to place where the input does not. Halos and blotches are such."""
-    excesses = []
-    for scale in 4, 3:
-        x, fake = F.avg_pool2d(x, scale), F.avg_pool2d(fake, scale)
-        for axis in 2, 3:
-            allowed = 1.5 * x.diff(dim=axis).abs().amax(1, keepdim=True)
-            excesses.append((fake.diff(dim=axis).abs() - allowed).relu().mean())
-    return torch.stack(excesses).mean()

@@ -15,7 +15,7 @@ from cyca.nets.pixels import conformed
 Norm = Literal["instance", "batch", "image", "none"]
 EPSILON = 1e-5
 BLOCK = 4
-MOST_SHARPENING, DETAIL_REACH = 1.5, 3  # a gain, and pixels
+DETAIL_REACH = 3  # pixels
 Map = TypeVar("Map")
 
 
@@ -124,7 +124,7 @@ def repainted(x: Tensor, recipes: Tensor, channels: int) -> Tensor:
     colours, sharpening = recipes.tensor_split([-2], 1)
     *columns, offset = colours.split(channels, 1)
     y = conformed(x, channels, x.shape[2:]) + offset
-    gains = (4 * sharpening).clamp(-1, MOST_SHARPENING)
+    gains = (3 * sharpening).tanh().exp() - 1  # from a third of the detail to nearly three times
     y = y + (gains * details(luma)).sum(1, keepdim=True)
     for column, term in zip(columns, [*x.split(1, 1), luma * luma], strict=True):
         y = torch.addcmul(y, column, term)

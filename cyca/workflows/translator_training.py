@@ -23,6 +23,7 @@ from cyca.methods.regions import Labeler, clusters
 from cyca.nets.generators import Generator, GeneratorShape, build_generator
 from cyca.nets.models import TaskModel
 from cyca.nets.segmenter import Segmenter
+from cyca.nets.textures import EarlyFeatures
 from cyca.settings import PathLike, TranslatorRecipe, parse_range
 from cyca.training.config import Translation
 from cyca.training.galleries import Gallery
@@ -109,7 +110,12 @@ def train_translator(
                 KEPT_BYTES // (6 * math.prod(size)), MOST_ANNOTATED_ON_CPU if heavy and kinds > 1 else MOST_IMAGES
             )
             galleries.append(Gallery(one, crop, max(capacity, 2), seed_of(general.seed, side), annotators[side]))
-        method = CycleGan(generators, galleries, settings, judge if settings.semantic else None, kinds, ranks.device)
+        # With --weights there may be no connection, so texture is then measured by plain filters.
+        downloads = settings.moments and settings.regions and "weights" not in given
+        texture = EarlyFeatures().to(ranks.device) if downloads else None
+        method = CycleGan(
+            generators, galleries, settings, judge if settings.semantic else None, kinds, ranks.device, texture
+        )
         watcher = Watcher(run, method, domains, shapes, images, judge, facts)
         stage = replace(
             run.stage("translator", general.seed, general.mixed_precision, after=spent), saved=watcher.saved
