@@ -52,7 +52,8 @@ def adapt(src: Sources, tgt: PathLike, out: PathLike, **options: Unpack[Training
         source_recipe, trains_source = MODEL_RECIPES[bench.kind][recipe.source], "ckpt" not in bench.files
         settings, source_settings = bench.settings(recipe, plan.method), bench.settings(source_recipe, plan.source)
         images = bench.source_images(), bench.read(targets)
-        default_steps = round(settings.steps * (4 if recipe.translates else 1) / (1 - SOURCE_SHARE * trains_source))
+        steps = max(settings.steps, len(bench.items) // settings.batch_size * (bench.kind == "segmenter"))
+        default_steps = round(steps * (4 if recipe.translates else 1) / (1 - SOURCE_SHARE * trains_source))
         if options.get("dry_run"):
             return bench.dry_run(settings, default_steps) | {"target_images": len(targets)}
         run.begin(default_steps, options.get("tensorboard", False))

@@ -1,5 +1,6 @@
 """`cyca train translator`: two generators from two unpaired folders."""
 
+import json
 import logging
 import math
 from collections.abc import Sequence
@@ -14,9 +15,9 @@ from cyca.data.labels import class_names, labelled_items
 from cyca.data.layout import Item, Layout
 from cyca.data.masks import has_masks, one_split
 from cyca.data.selection import select
-from cyca.data.sets import KEPT_BYTES
+from cyca.data.sets import KEPT_BYTES, digests_of
 from cyca.errors import CycaError, UsageError
-from cyca.files import as_path, check_not_input, digest_of_file
+from cyca.files import as_path, check_not_input, digest_of_bytes, digest_of_file
 from cyca.methods.cycle_gan import CycleGan
 from cyca.methods.recipes import translation_defaults
 from cyca.methods.regions import Labeler, clusters
@@ -67,7 +68,13 @@ def train_translator(
             raise UsageError(f"--{name}: {path} is not a file.")
         for file in files:
             check_not_input(file, path)
-    identity = plan.identity("train translator") | {"--src": [source_digest, labelled], "--tgt": target_digest}
+    items = [item for layout in layouts for item in layout.items if labelled and labeler is None]
+    labels = [item.relative.partition("/")[0] if item.label is None else item.label for item in items]
+    labels += digests_of([item.mask for item in items if item.mask])
+    identity = plan.identity("train translator") | {
+        "--src": [source_digest, digest_of_bytes(json.dumps(labels).encode())],
+        "--tgt": target_digest,
+    }
     identity |= {f"--{name}": digest_of_file(given[name]) if name in given else None for name in ("labeler", "weights")}
     with Run(plan, identity, ranks, files) as run:
         if run.summary is not None:
