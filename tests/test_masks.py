@@ -62,6 +62,10 @@ FORMS = {
     "windows text": ([TRUTH], "\ufeffsky\r\n\r\ncar \r\ntree\r\n\r\n"),
     "ids": ([np.where(TRUTH == 255, 255, TRUTH * 10 + 5).astype(np.uint8)], "5 sky\n15: car\n25,tree"),
     "table": ([COLOURS[TRUTH]], "My classes\nName;R;G;B\n;;;\n" + BY_COLOUR.replace(" ", ";")),
+    "columns": (
+        [COLOURS[TRUTH]],
+        "b,note,g,name,r\n200,a,20.0,sky,10\n30,b 1,30,car,200\n30,,200,tree,30\n0,,0,void,0",
+    ),
     "hex": ([COLOURS[TRUTH]], "# legend\n#0A14C8 sky\n#c81e1e car\n#1ec81e tree\n#000000 ignore"),
 }
 
@@ -90,6 +94,13 @@ def test_ignoring_and_a_models_own_order():
     assert read(expected=["Tree", "road", "Sky", "Car"])[1][0][0, ::8].tolist() == [2, 3, 0, 255]
     with pytest.raises(CycaError, match=r"0\.png: it has the class tree"):
         read(expected=["sky", "car"])
+
+
+def test_numbers_in_names_and_broken_lists():
+    assert read(folder([TRUTH], "grade 1\ngrade 2\ngrade 3"))[0] == ["grade 1", "grade 2", "grade 3"]
+    for text in "", "sky 1 2 3\ncar 4 5 6\ntree\nroad 7 8 9":
+        with pytest.raises(CycaError, match=r"classes\.txt"):
+            read(folder([TRUTH], text))
 
 
 def test_problems_are_named_before_training():

@@ -4,6 +4,8 @@ A value is an id, or a colour packed into an integer above all ids.
 """
 
 import colorsys
+import csv
+import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +22,14 @@ COLOURED = 1 << 24
 MOST_UNNAMED = 64
 LIST_NAMES = ("classes.txt", "class_names.txt", "classes.csv", "class_dict.csv", "label_colors.txt", "labelmap.txt")
 _IGNORED_NAMES = {"void", "ignore", "ignored", "__ignore__"}
+_COLUMNS = (
+    ("name", "class", "class_name", "class_names", "label"),
+    ("id", "index", "value"),
+    ("r", "red"),
+    ("g", "green"),
+    ("b", "blue"),
+    ("color", "colour"),
+)
 _USUAL_COLOURS = dict(zip(cityscapes.NAMES, cityscapes.COLOURS, strict=True))
 
 
@@ -76,16 +86,24 @@ def find_class_list(root: Path, mask: str) -> Path | None:
 def read_class_list(file: Path) -> Legend:
     """Each line has a name, and perhaps an id, a colour as R G B or #rrggbb, or both. Otherwise lines count from 0."""
     lines = [line.strip() for line in read_text(file).splitlines()]
-    rows = [_row(line) for line in lines if line.strip(",;\t") and not re.match(r"#(?![0-9a-fA-F]{6}\b)", line)]
-    while len(rows) > 2 and not rows[0][1] and rows[-1][1] and sum(bool(row[1]) for row in rows) >= len(rows) - 2:
+    lines = [line for line in lines if line.strip(",;\t") and not re.match(r"#(?![0-9a-fA-F]{6}\b)", line)]
+    rows = _by_header(lines) or list(map(_row, lines))
+    while len(rows) > 2 and not rows[0][1] and sum(not numbers for _, numbers in rows) <= min(2, len(rows) // 2):
         rows.pop(0)  # a title or a header
-    if len({len(numbers) for _, numbers in rows}) > 1 and all(len(numbers) < 3 for _, numbers in rows):
-        rows = [(line, []) for line in lines if line]  # only some names have a number, like "speed limit 30"
+    counts = {len(numbers) for _, numbers in rows}
+    if max(counts, default=0) < 3 and (len(counts) > 1 or len({name for name, _ in rows}) == 1):
+        rows, counts = [(line, []) for line in lines], {0}  # the numbers are parts of names, like "speed limit 30"
+    if not rows:
+        raise CycaError(f"{file} names no classes. Put one on each line, or remove the file.")
     classes: list[str] = []
     names: dict[int, str | None] = {}
     colours: dict[str, Colour] = {}
     for position, (name, numbers) in enumerate(rows):
-        if not name or len(numbers) not in (0, 1, 3, 4) or max(numbers[-3:] if len(numbers) > 1 else [0]) > 255:
+        if (
+            not name
+            or len(numbers) not in {0, 1, 3, 4} & {max(counts)}
+            or max(numbers[-3:] if len(numbers) > 1 else [0]) > 255
+        ):
             raise CycaError(f"{file}: cannot read the line for {name!r}. Use NAME, ID NAME or NAME R G B.")
         meaning = None if folded(name) in _IGNORED_NAMES else name
         names[numbers[0] if len(numbers) in (1, 4) else position] = meaning
@@ -96,8 +114,21 @@ def read_class_list(file: Path) -> Legend:
     return Legend(classes, {IGNORED: None} | names, colours)
 
 
+def _by_header(lines: list[str]) -> list[tuple[str, list[int]]]:
+    """The rows of a table that heads its columns, in whatever order. Otherwise none."""
+    for start, delimiter in itertools.product(range(len(lines[:5])), ",;\t"):
+        header = [folded(cell.strip('" ')) for cell in lines[start].split(delimiter)]
+        name, *numbers = ([header.index(one) for one in spellings if one in header][:1] for spellings in _COLUMNS)
+        if name and (any(numbers) or (len(lines) > 2 and header == ["name"])):
+            places = [place for found in numbers for place in found]
+            table = ([*cells, *[""] * len(header)] for cells in csv.reader(lines[start + 1 :], delimiter=delimiter))
+            return [(row[name[0]].strip(), _row("x " + " ".join(row[place] for place in places))[1]) for row in table]
+    return []
+
+
 def _row(line: str) -> tuple[str, list[int]]:
     line = re.sub(r"#([0-9a-fA-F]{6})\b", lambda hex: " {} {} {} ".format(*unpacked(int(hex[1], 16))), line)
+    line = re.sub(r"(?<=\d)\.0+\b", "", line)
     words = [word for word in re.split(r"[\s,;:=()\[\]\"]+", line) if word]
     if len(words) == 1:
         return words[0], []
