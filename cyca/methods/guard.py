@@ -18,7 +18,8 @@ SCENES = 60
 NEIGHBOURS = 5
 
 
-def judge(before: TaskModel, after: TaskModel, source: Feed, target: Feed) -> Verdict:
+def judge(before: TaskModel, after: TaskModel, source: Feed, target: Feed, fair: bool = True) -> Verdict:
+    """The source is not `fair` ground if it was translated to please one of the models."""
     scenes = source.training_view != "clean"
     known = source.sample(SCENES if scenes else SOURCE_SAMPLE)
     positions = target.sample(SCENES if scenes else TARGET_SAMPLE)
@@ -38,7 +39,7 @@ def judge(before: TaskModel, after: TaskModel, source: Feed, target: Feed) -> Ve
         "coherence_after": coherence(new.labels, old.target_features),
     }
     figures = {name: round(value, 4) for name, value in figures.items()}
-    objection = _objection(old, new, figures, (on_source["before"] != on_source["after"]).float().mean().item())
+    objection = _objection(old, new, figures, (on_source["before"] != on_source["after"]).float().mean().item(), fair)
     approval = (
         f"Adapting changed {figures['answers_changed']:.1%} of the answers. Look-alike target images agreed "
         f"{figures['coherence_before']:.1%} of the time before and {figures['coherence_after']:.1%} after, and "
@@ -72,7 +73,7 @@ def coherence(labels: Tensor, features: Tensor) -> float:
     return (agreement - chance) / (1 - chance) if chance < 1 else 0.0
 
 
-def _objection(old: Side, new: Side, figures: dict[str, float], changed_on_source: float) -> str | None:
+def _objection(old: Side, new: Side, figures: dict[str, float], changed_on_source: float, fair: bool) -> str | None:
     changed, chance = figures["answers_changed"], 1 / len(old.shares)
     lost = old.source_score - new.source_score
     fell = f"from {old.source_score:.1%} to {new.source_score:.1%}"
@@ -84,10 +85,10 @@ def _objection(old: Side, new: Side, figures: dict[str, float], changed_on_sourc
         return "Adapting changed no answer on the target."
     # Without a shift to make up for, what was lost on the source is lost on the target too.
     explained = (1 if _domains_differ(old) else 2.5) * changed_on_source
-    if lost > 0.005 and changed < explained:
+    if fair and lost > 0.005 and changed < explained:
         return f"The target is much like the source, where adapting lowered the score {fell}."
     scenes = old.masks is not None
-    if scenes and lost > 0.04:  # a segmenter trains on the source throughout, so this is classes spilling over
+    if fair and scenes and lost > 0.04:  # a segmenter trains on the source throughout, so this is classes spilling over
         return f"Adapting looks harmful: the score on the source fell {fell}."
     # The new answers are judged by the poorer features, so they get a margin. Random changes cost far more.
     # A decoder's features all but spell out its own answers, which counts against any change.

@@ -159,7 +159,10 @@ def _conclude(
         if not last.improved:
             bench.model.load_state_dict(models["translated"].state_dict())
             aside = f"The feature stage is dropped. {last.reason} As for translation: "
-    verdict, card = judge(models["source"], bench.model, source, target), bench.checkpoint.card
+    verdict, card = (
+        judge(models["source"], bench.model, source, target, "translated" not in models),
+        bench.checkpoint.card,
+    )
     if bench.general.guard and not verdict.improved:
         bench.model.load_state_dict(models["source"].state_dict())
         chosen = "source"
