@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from cyca.methods.adda import Adversary
 from cyca.nets.autoencoders import AutoEncoder
+from cyca.nets.decoder import resized
 from cyca.nets.models import TaskModel
 from cyca.nets.pixels import conformed
 from cyca.tasks.base import Task
@@ -46,6 +48,10 @@ def ascend(
                 gap = rebuilt - (seen if settings.relaxation == "paper" else start[1])
                 objective = objective + settings.beta / PAPER_VALUES * gap.square().sum()
             (slope,) = torch.autograd.grad(objective, x)
+        if (
+            settings.ascent_cells
+        ):  # a fixed model's full gradient spells out the label, and the next model would read it
+            slope = resized(F.adaptive_avg_pool2d(slope, settings.ascent_cells), x.shape[2:])
         if settings.ascent_levels:  # a step of a set size, however sure the model is
             slope = slope / slope.abs().amax((1, 2, 3), keepdim=True).clamp(min=1e-30)
             size_now = slope.square().mean((1, 2, 3), keepdim=True).sqrt().clamp(min=1e-6)

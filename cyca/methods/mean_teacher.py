@@ -2,20 +2,30 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from cyca.methods.adda import Adversary
 from cyca.nets.models import TaskModel
-from cyca.tasks.segmentation import IGNORED, sampled
+from cyca.tasks.segmentation import IGNORED, class_shares, sampled
 from cyca.training.config import MeanTeacher as Settings
 from cyca.training.feeds import Feed
 from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, adam, model_groups
 
+RARE, LEEWAY = 0.04, 0.15
+
 
 class MeanTeacher(Method):
+    shares: Tensor
+    first_shares: Tensor
+    bias: Tensor
+
     def __init__(self, model: TaskModel, source: Feed, target: Feed, settings: Settings) -> None:
         super().__init__()
         self.model, self.source, self.target, self.settings = model, source, target, settings
-        self.adversary = Adversary(source.read(model, torch.arange(1))[1].shape[1], settings, source.device)
+        classes = source.read(model, torch.arange(1))[1].shape[1]
+        self.adversary = Adversary(classes, settings, source.device)
+        for name in "shares", "first_shares", "bias":
+            self.register_buffer(name, torch.zeros(classes, device=source.device))
         self.average = Average(model, settings.average_decay)
         self.average.network.snaps = False  # snapping its guesses again and again would wear thin things away
         groups = model_groups(model, settings.learning_rate, settings.encoder_share)
@@ -38,7 +48,9 @@ class MeanTeacher(Method):
         xt, guesses = self.target.prepare(batch["xt"], batch["yt"], "weak")
         with torch.no_grad():
             if not (taught := guesses.ndim == 3):  # by a tutor
-                confidence, guesses = self.average.network.late(xt)[1].softmax(1).max(1)
+                logits = self.average.network.late(xt)[1] + self.bias[:, None, None]
+                confidence, guesses = logits.softmax(1).max(1)
+                self._hold_rare_classes(update.mean(class_shares(guesses).mean(0)), progress < settings.source_first)
                 guesses = torch.where(confidence >= settings.confidence, guesses, IGNORED).byte()
             xs = _towards(xs, xt, settings.matching) if settings.matching else xs
             mixed, guesses = _pasted(xs, ys, xt, guesses, settings.mixing) if settings.mixing else (xt, guesses)
@@ -59,6 +71,14 @@ class MeanTeacher(Method):
             total = total + settings.alignment * (accuracy >= settings.gate) * losses["alignment"]
         update(total, self.optimisers[0])
         return losses
+
+    def _hold_rare_classes(self, counted: Tensor, waiting: Tensor) -> None:
+        """Left to itself, a model wears thin things away and swells small ones. A bias holds their shares."""
+        self.shares.lerp_(counted[: len(self.shares)], 0.04)
+        self.first_shares.copy_(torch.where(waiting, self.shares, self.first_shares))
+        drift = ((self.shares + 5e-4) / (self.first_shares + 5e-4)).log()
+        rare = (self.first_shares < RARE * self.first_shares.sum()) & self.settings.holds_shares
+        self.bias.sub_(0.03 * F.softshrink(drift, LEEWAY) * rare).clamp_(-3, 3)
 
 
 def _towards(xs: Tensor, xt: Tensor, reach: float) -> Tensor:

@@ -26,6 +26,7 @@ class Ascent(BaseModel, frozen=True, extra="forbid"):
     beta: Weight = 2000.0
     gamma: Weight = 5.0
     ascent_levels: Weight = 0.0  # if set, each step is this many levels of 255 in size, and gamma is not used
+    ascent_cells: int = Field(default=0, ge=0, le=4096)  # if set, steps are smooth: they vary over so many cells a side
     relaxation: Literal["paper", "code"] = "paper"
     clip: bool = True
     autoencoder_steps: int = Field(default=300, ge=1, le=10**7)
@@ -87,6 +88,7 @@ class MeanTeacher(Alignment, frozen=True):
     mixing: Share = 0.5  # of a source image's classes that are pasted on a target image
     matching: Weight = 1.5  # how far the source moves to the target's statistics, at most
     source_first: Share = 0.2
+    holds_shares: bool = True
     tutor: bool = True  # whether the default backbone may label the target for another
 
 
