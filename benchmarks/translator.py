@@ -76,7 +76,7 @@ def no_semantic() -> None:
     """After svhn:mnist. A model that knows MNIST reads the translated digits, against their true labels."""
     run, out, judge = work / "svhn-mnist.safetensors.run", work / "no-semantic", work / "mnist.safetensors"
     svhn, mnist = (digit_folders(args.data, name, "train", work) for name in ("svhn", "mnist"))
-    steps = json.loads((run / "generators.run/run.json").read_text())["steps"]
+    steps = json.loads((run / "generators.run/run.json").read_text())["steps"] // 2
     cyca.train_translator(svhn, mnist, out, steps=steps, config={"recipe": "cycada", "semantic": 0})
     cyca.train_model(mnist, judge, steps=500)
     header("SVHN's test digits as MNIST, % that keep their label", ["with the semantic loss", "without"])

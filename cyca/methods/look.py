@@ -10,7 +10,8 @@ from cyca.nets.ops import details
 from cyca.nets.pixels import conformed
 
 Texture = Callable[[Tensor], Tensor]  # images in 0..1, to maps of how strongly each of some patterns shows
-MOST_STEEPENING, MOST_DARKENING = 1.5, 0.4
+MOST_STEEPENING, MOST_DARKENING = 2.0, 0.4
+WHOLE_PICTURE = 10  # its weight beside the regions'
 
 
 def _plain_texture(x: Tensor) -> Tensor:
@@ -30,13 +31,13 @@ class Moments(nn.Module):
         super().__init__()
         self.channels, self._texture = channels, [texture or _plain_texture]  # in a list, since it is not ours to train
         patterns = getattr(texture, "width", 2)
-        self.register_buffer("sums", torch.zeros(2, kinds + 1, 1 + channels + patterns))
+        self.register_buffer("sums", torch.zeros(2, kinds + 1, 1 + channels + 2 * patterns))
 
     def forward(self, fake: Tensor, fake_map: Tensor, real: Tensor, real_map: Tensor, shared: Tensor) -> Tensor:
         made, wanted = self._sums(fake, fake_map), self._sums(real, real_map)
         self.sums.lerp_(torch.stack([made.detach(), wanted]), 0.1)
         ours, theirs = self.sums[..., 1:] / (self.sums[..., :1] + 1e-4)
-        scale = (ours + theirs) / 2 + 0.1 * theirs[-1, self.channels :].mean() + 1e-3
+        scale = (ours + theirs) / 2 + 0.03 * theirs[-1, self.channels :].mean() + 1e-3
         scale[:, : self.channels] = 0.3
         counted = torch.cat([shared, shared.new_ones(1)])[:, None] * (self.sums[..., :1] > 1e-3).all(0)
         gaps = ((ours - theirs) / scale).clamp(-1, 1) * counted
@@ -45,12 +46,13 @@ class Moments(nn.Module):
         pull = (
             pulls[:-1, : self.channels].mean()
             + pulls[:-1, self.channels :].mean()
-            + 3 * pulls[-1, self.channels :].mean()
+            + WHOLE_PICTURE * pulls[-1, self.channels :].mean()
         )
         return pull - pull.detach() + gaps.square().mean()
 
     def _sums(self, x: Tensor, regions: Tensor) -> Tensor:
-        parts = x, self._texture[0]((x + 1) / 2)
+        texture = self._texture[0]((x + 1) / 2)
+        parts = x, texture, texture * texture
         cells = torch.cat([F.adaptive_avg_pool2d(part, regions.shape[1:]).float() for part in parts], 1)
         cells = F.pad(cells.movedim(1, -1).flatten(0, 2), (1, 0), value=1)
         members = regions.flatten() == torch.arange(self.sums.shape[1], device=x.device)[:, None]

@@ -138,7 +138,7 @@ def translation_defaults(recipe: str, generator: GeneratorShape, small: bool, de
     settings, on_gpu = _TRANSLATING[recipe].copy(), device.type == "cuda"
     if generator.width < 64:
         settings |= {"learning_rate": 6e-4, "critic_rate": 6e-4, "critic_width": 32, "average_decay": 0.98}
-        settings |= {"batch_size": 4, "crop": 128, "steps": 800}
+        settings |= {"batch_size": 4, "crop": 128, "steps": 600}
     if small:  # the cycle's weight is that of CyCADA's digit runs
         settings |= {"batch_size": 32, "steps": 2000} | ({} if recipe == "cyclegan" else {"cycle": 1, "semantic": 1})
     elif not on_gpu:
