@@ -59,7 +59,7 @@ def loss_of(model, path):
     return -checkpoint.network(x).log_softmax(1)[0, checkpoint.card.classes.index(Path(path).parent.name)].item()
 
 
-@pytest.mark.parametrize(("recipe", "config"), [("default", STYLES), ("mada", MADA)])
+@pytest.mark.parametrize(("recipe", "config"), [("default", STYLES), ("mada", "autoencoder_steps = 60")])
 def test_case_25(model, recipe, config):
     bars("src", 16)
     before, options = snapshot("src"), {"config": config + "\nmixed_precision = false"}

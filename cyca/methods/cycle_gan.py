@@ -91,7 +91,7 @@ class CycleGan(Method):
         ]
 
     def rate_at(self, progress: float) -> float:
-        return min(2 * (1 - progress), 1)
+        return min(2 * (1 - progress), 1, 0.1 + 0.9 * progress / self.settings.warm_up if self.settings.warm_up else 1)
 
     def prepare(self, step: int, progress: float) -> None:
         for gallery in self.galleries:

@@ -35,7 +35,7 @@ class Moments(nn.Module):
 
     def forward(self, fake: Tensor, fake_map: Tensor, real: Tensor, real_map: Tensor, shared: Tensor) -> Tensor:
         made, wanted = self._sums(fake, fake_map), self._sums(real, real_map)
-        self.sums.lerp_(torch.stack([made.detach(), wanted]), 0.1)
+        self.sums.lerp_(torch.stack([made.detach(), wanted]), 0.25)
         ours, theirs = self.sums[..., 1:] / (self.sums[..., :1] + 1e-4)
         scale = (ours + theirs) / 2 + 0.03 * theirs[-1, self.channels :].mean() + 1e-3
         scale[:, : self.channels] = 0.3

@@ -144,7 +144,11 @@ def translation_defaults(recipe: str, generator: GeneratorShape, small: bool, de
     elif not on_gpu:
         settings["semantic_images"] = 1
     if recipe == "default":
-        settings |= {"halo": 40, "cycle_slack": 0.1, "moments": 4} if generator.family == "light" else {"anchor": 10}
+        settings |= (
+            {"halo": 40, "cycle_slack": 0.1, "moments": 4, "warm_up": 0.1, "learning_rate": 1.5e-4}
+            if generator.family == "light"
+            else {"anchor": 10}
+        )
     return settings | ({"steps": 10 * settings.get("steps", 10_000)} if on_gpu else {})
 
 

@@ -172,8 +172,8 @@ class TrainingOps(PlainOps):
     """The same arithmetic, in forms that keep maps channels-last and the vector units busy."""
 
     def clipped(self, x: Tensor) -> Tensor:
-        """Shadows that were crushed to black keep their gradient, or nothing could bring them back."""
-        capped = x.clamp(max=1)
+        """What is clipped keeps a gradient, or nothing could bring it back. Highlights keep little: skies do clip."""
+        capped = torch.lerp(x.clamp(max=1), x, 0.02)
         return capped + (x.clamp(-1, 1) - capped).detach()
 
     def conv(self, layer: Layer, *parts: Tensor) -> Tensor:

@@ -103,6 +103,7 @@ class Translation(BaseModel, frozen=True, extra="forbid"):
     beta1: Annotated[float, Field(ge=0, lt=1)] = 0.5
     weight_decay: Weight = 0.0
     average_decay: Share = 0.0
+    warm_up: Share = 0.0  # of the run
     adversarial: Weight = 1.0
     cycle: Weight = 10.0
     cycle_slack: Weight = 0.0  # errors under this count as squares. Plain L1 holds a generator at the identity.
