@@ -25,6 +25,7 @@ parser.add_argument(
     "--reference", type=Path, help="for frames, the reference loop: a script taking CKPT SRC OUT DEVICE"
 )
 parser.add_argument("--segmenter", type=Path, help="one trained on CamVid; by default it is trained here")
+parser.add_argument("--steps", type=int, help="for a pair of digits, in place of the default budget")
 parser.add_argument("--device", default="cpu")
 args = parser.parse_args()
 carla, camvid = (args.data / "streets" / name for name in ("carla", "camvid_train"))
@@ -66,7 +67,18 @@ def digits(pair: str) -> None:
         digit_folders(args.data, *part, work) for part in ((source, "train"), (target, "train"), (target, "test"))
     )
     out = work / f"{source}-{target}.safetensors"
-    summary = summary_of("adapt", "--recipe", "cycada", "--src", src, "--tgt", tgt, "--out", out)
+    summary = summary_of(
+        "adapt",
+        "--recipe",
+        "cycada",
+        "--src",
+        src,
+        "--tgt",
+        tgt,
+        "--out",
+        out,
+        *["--steps", args.steps] * bool(args.steps),
+    )
     stages = [*(f"{out}.run/{name}.safetensors" for name in ("source", "translated", "aligned")), out]
     header(pair, ["seconds", "source only", "on translated images", "with the feature stage", "handed back"])
     row(f"{summary['seconds']:.0f}", *(f"{100 * cyca.evaluate(stage, test)['accuracy']:.1f}" for stage in stages))
