@@ -140,7 +140,7 @@ def test_photos_are_compared_by_clusters_or_by_a_segmenters_classes(backbones):
     scenes("src", 3, (72, 96)), scenes("tgt", 3, (72, 96), shifted=True)
     config = "batch_size = 2\ncrop = 64\ncritic_width = 8\nregions = 5\n[source]\naugmentations = []\nbatch_size = 2"
     for src, kinds in ("src/images", 5), ("src", 3):
-        summary = report(*command("--overwrite", src=src, steps=5, config=config))
+        summary = report(*command("--overwrite", src=src, steps=10, config=config))
         state = weights("g.run/state-translator.safetensors")
         assert len(state["method.critics.0.head.weight"]) == kinds and ("labels_kept" in summary) == (src == "src")
     assert "semantic" in Path("g.run/log.jsonl").read_text()

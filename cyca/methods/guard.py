@@ -91,8 +91,8 @@ def _objection(old: Side, new: Side, figures: dict[str, float], changed_on_sourc
     if fair and scenes and lost > 0.04:  # a segmenter trains on the source throughout, so this is classes spilling over
         return f"Adapting looks harmful: the score on the source fell {fell}."
     # The new answers are judged by the poorer features, so they get a margin. Random changes cost far more.
-    # A decoder's features all but spell out its own answers, which counts against any change.
-    if figures["coherence_after"] < figures["coherence_before"] - (0.6 if scenes else 0.2) * changed:
+    # A decoder's features all but spell out its own answers, which counts against even a small change.
+    if figures["coherence_after"] < figures["coherence_before"] - max(0.2 * changed, 0.02 * scenes):
         return (
             "Adapting looks harmful: look-alike target images agree less than before "
             f"({figures['coherence_before']:.1%} to {figures['coherence_after']:.1%})."

@@ -77,7 +77,7 @@ def safe_families(
     for family in families:
         changed = x.flip(3) if family == "flip" else augment(x, [family], always=True)[0]
         kept = _separation(features(changed), clean, labels)[clear] / before[clear]
-        if kept.min() >= (0.7 if family == "flip" else 0.55):
+        if kept.min() >= (0.7 if family == "flip" else 0.62):
             safe.append(family)
     return safe
 
