@@ -89,6 +89,8 @@ def _read_masks(layout: Layout) -> tuple[dict[str, float], list[tuple[str, objec
 
     try:
         masks = Masks([layout]).interpret()
+    except UsageError:  # they hold no classes, but may well be mattes or depth maps
+        return {}, []
     except CycaError as error:
         return {}, [(str(layout.root), error)]
     shares = (round(share, 5) for share in masks.shares.mean(0).tolist())
