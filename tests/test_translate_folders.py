@@ -75,7 +75,8 @@ def test_strays_are_passed_over_and_links_are_followed():
 def test_masks_and_annotations_are_carried_over(network, image, carried):
     save(f"src/{image}")
     for name in carried:
-        save(f"src/{name}", mask()) if name.endswith(".png") else write(f"src/{name}", name)
+        text = "0 ground\n7 road" if name == "classes.txt" else name
+        save(f"src/{name}", mask()) if name.endswith(".png") else write(f"src/{name}", text)
     assert translate("--precision", "float32").stdout == f"out/{image}\n"
     assert files("out") == files("src")
     assert distance(load(f"out/{image}"), foreign.run(network, photo())) <= 1
