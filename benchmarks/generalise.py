@@ -17,8 +17,8 @@ from torch.nn import functional as F
 
 import cyca
 from cyca.checkpoints.format import load_own_model
+from cyca.methods.ascent import Ascent
 from cyca.nets.autoencoders import AutoEncoder
-from cyca.training.config import Ascent
 
 ABLATIONS = {
     "no-const": {"recipe": "mada", "alpha": 0},

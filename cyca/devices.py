@@ -25,7 +25,9 @@ def choose_device(name: str = "auto") -> torch.device:
 
 
 def cpu_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """This process's share of them."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
 
 
 def _onednn_cap() -> str:
@@ -49,12 +51,6 @@ def mixed_precision(device: torch.device, wanted: bool = True) -> torch.autocast
     fast = cpu_has_bfloat16() if device.type == "cpu" else device.type == "cuda" and torch.cuda.is_bf16_supported(False)
     # Cached casts would go stale when weights are updated in the middle of a step.
     return torch.autocast(device.type, torch.bfloat16, enabled=wanted and fast, cache_enabled=False)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # The CPU and MPS allocators raise a bare RuntimeError.
-    words = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(word in str(error) for word in words)
 
 
 @functools.cache

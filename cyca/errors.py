@@ -9,6 +9,16 @@ class UsageError(CycaError):
     """The options cannot work together. The command line exits with status 2."""
 
 
+class LostRank(CycaError):
+    """Another process of the job is gone. It will have said why, if it could."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # PyTorch's allocators, oneDNN and ONNX Runtime raise errors that only their words tell apart.
+    words = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "Failed to allocate memory")
+    return isinstance(error, MemoryError) or any(word in str(error) for word in words)
+
+
 def explain(error: BaseException) -> str:
     """One line on what went wrong, without Python's decorations."""
     if isinstance(error, OSError) and error.strerror:

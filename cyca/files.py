@@ -7,6 +7,8 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+
 from cyca.errors import CycaError, UsageError
 from cyca.settings import PathLike
 
@@ -45,22 +47,39 @@ def check_replaceable(out: Path, overwrite: bool) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yield a temporary path, which takes the place of `path` once it is whole and on the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".cyca-{secrets.token_hex(6)}.part")
+def locked(file: Path, busy: str | None = None) -> Iterator[None]:
+    """Hold a lock among an output's side files. If another process has it, wait, or else say `busy`."""
+    with contextlib.ExitStack() as stack:
+        with writing_to(file):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(filelock.FileLock(file, timeout=-1 if busy is None else 0))
+            except filelock.Timeout:
+                raise CycaError(busy) from None
+        yield
+
+
+@contextlib.contextmanager
+def writing_to(path: Path) -> Iterator[None]:
     try:
-        yield temporary
-        if durable:
-            with temporary.open("rb+") as file:
-                os.fsync(file.fileno())
-        temporary.replace(path)
+        yield
     except OSError as error:
-        raise CycaError(f"Cannot write {path}: {error.strerror}. Free some space, or choose another --out.") from None
-    finally:
-        temporary.unlink(missing_ok=True)
+        remedy = "Choose another --out" if isinstance(error, PermissionError) else "Make room, or choose another --out"
+        raise CycaError(f"Cannot write {path}: {error.strerror}. {remedy}.") from None
 
 
 def write_whole(path: Path, data: bytes, durable: bool = True) -> None:
-    with replacing(path, durable) as temporary:
-        temporary.write_bytes(data)
+    """The file takes its name only once it is whole, and if `durable`, on the disk."""
+    temporary = path.with_name(f".cyca-{secrets.token_hex(6)}.part")
+    try:
+        with writing_to(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with temporary.open("wb") as file:
+                file.write(data)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            temporary.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()

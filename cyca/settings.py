@@ -2,20 +2,20 @@
 
 import os
 import re
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeVar
 
 from cyca.errors import UsageError
 
+Thing = TypeVar("Thing")
 PathLike = str | os.PathLike[str]
 Precision = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 BatchNormStatistics = Literal["stored", "image"]
 Windows = Literal["auto", "always", "never"]
-ModelRecipe = Literal["default", "plain", "mada"]
-AugmentRecipe = Literal["default", "mada"]
-AdaptRecipe = Literal["default", "adda", "dann", "confusion", "cycada"]
-TranslatorRecipe = Literal["default", "cycada", "cyclegan"]
 
 STANDARD_STREAM = "-"
+RENDEZVOUS_VARIABLE = "CYCA_RENDEZVOUS"  # where the workers of --devices meet
+MAX_DEVICES = 64
 MAX_PIXELS = 250_000_000
 MAX_SIDE = 65_535
 MAX_FILE_BYTES = 8 * MAX_PIXELS + 2**20  # uncompressed 16-bit RGBA
@@ -35,6 +35,9 @@ FORMAT_OF_SUFFIX = {suffix: name for name, suffixes in SUFFIXES.items() for suff
 class Shard(NamedTuple):
     number: int
     total: int
+
+    def of(self, things: Sequence[Thing]) -> Sequence[Thing]:
+        return things[self.number :: self.total]
 
 
 def parse_shard(text: str | None) -> Shard:

@@ -13,9 +13,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from cyca.data.sets import ImageSet, turn_in_class
-from cyca.methods.adda import Adda
-from cyca.methods.ascent import ascend
-from cyca.methods.cycle_gan import CycleGan, Pool
+from cyca.methods.adda import Adda, Adversarial
+from cyca.methods.ascent import Ascent, ascend
+from cyca.methods.cycle_gan import CycleGan, Pool, Translation
 from cyca.methods.head_fitting import fit_head
 from cyca.methods.mada import Mada
 from cyca.methods.mean_teacher import MeanTeacher
@@ -26,13 +26,12 @@ from cyca.nets.classifier import Classifier
 from cyca.nets.folding import fold_batch_norms
 from cyca.nets.generators import GeneratorShape, build_generator
 from cyca.nets.models import Preprocessing
+from cyca.ranks import Ranks
 from cyca.tasks.classification import Classification
 from cyca.tasks.segmentation import Segmentation
-from cyca.training import config
 from cyca.training.augmentation import FAMILIES, augment
 from cyca.training.feeds import Feed
 from cyca.training.galleries import Gallery
-from cyca.training.ranks import Ranks
 from cyca.training.stepper import Stepper
 
 CPU = Ranks(torch.device("cpu"))
@@ -83,7 +82,7 @@ def assert_same(ours, theirs):
 def test_supervised_step(parts):
     model, source, _ = parts
     twin = copy.deepcopy(model.network)
-    method = Supervised(model, source, config.Supervision(learning_rate=0.01, smoothing=0.1, weight_decay=0.5))
+    method = Supervised(model, source, Supervised.Settings(learning_rate=0.01, smoothing=0.1, weight_decay=0.5))
     losses, optimiser = run_steps(method), torch.optim.AdamW(twin.parameters(), 0.01, weight_decay=0.5)
     heads = []
     for _ in range(2):
@@ -114,7 +113,7 @@ def test_adda_step(parts, sharing, loss, reads):
     theirs = ours if sharing == "tied" else copy.deepcopy(ours)
     if sharing == "partly":
         theirs[1] = ours[1]
-    settings = config.Adversarial(
+    settings = Adversarial(
         sharing=sharing,
         loss=loss,
         reads=reads,
@@ -157,7 +156,7 @@ def test_self_training_step(parts):
     model.network.load_state_dict(twin.state_dict())
     xs, ys, xt = source.images.x, source.images.labels, target.images.x
     threshold = twin(xt).softmax(1).amax(1).median().item() - 1e-3
-    settings = config.SelfTraining(learning_rate=0.01, weight_decay=0, smoothing=0, confidence=threshold)
+    settings = SelfTraining.Settings(learning_rate=0.01, weight_decay=0, smoothing=0, confidence=threshold)
     method = SelfTraining(model, source, target, settings)
     critic = copy.deepcopy(method.adversary.network)
     losses = run_steps(method)
@@ -207,7 +206,7 @@ def test_fitted_head_follows_shifted_clusters(counts):
 
 @pytest.mark.parametrize(("gate", "moves"), [(0.1, True), (0.99, False)])
 def test_gate_stops_the_encoder_but_not_the_discriminator(parts, gate, moves):
-    method = Adda(*parts, config.Adversarial(gate=gate))
+    method = Adda(*parts, Adversarial(gate=gate))
     encoder, critic = (copy.deepcopy(layer.weight) for layer in (parts[0].network[1], method.adversary.network[0]))
     run_steps(method)
     assert torch.equal(parts[0].network[1].weight, encoder) != moves
@@ -291,7 +290,7 @@ def test_mean_teacher_step():
     ys = source.images.labels = torch.where(xs[:, 0] < 0.2, 255, (xs[:, 0] * 6).long()).byte()
     source.images.classes_of = lambda indices: indices % 3
     twin, teacher = copy.deepcopy(model.network), copy.deepcopy(model.network)
-    settings = config.MeanTeacher(
+    settings = MeanTeacher.Settings(
         learning_rate=0.01,
         weight_decay=0,
         smoothing=0,
@@ -324,7 +323,7 @@ def test_cycle_gan_step(weights):
     ]
     generators = [build_generator(GeneratorShape(width=2, depth=1)).initialise(seed) for seed in (0, 1)]
     labeler = nn.Sequential(nn.Flatten(), nn.Linear(768, 4)).requires_grad_(False) if "semantic" in weights else None
-    settings = config.Translation(critic_width=2, pool=0, **weights)
+    settings = Translation(critic_width=2, pool=0, **weights)
     method = CycleGan(generators, galleries, settings, labeler, 1, CPU.device)
     (g_st, g_ts), (d_t, d_s) = twins = copy.deepcopy(method.generators), copy.deepcopy(method.critics)
     losses = run_steps(method, 1)
@@ -369,7 +368,7 @@ def test_ascent_follows_the_objective_whatever_the_batch(relaxation):
     network = nn.Sequential(nn.Flatten(), nn.Linear(3072, 6), nn.Tanh(), nn.Linear(6, 3))
     model = Classifier(network, Preprocessing(size=(32, 32), mean=(0,) * 3, std=(1,) * 3))
     autoencoder, start, labels = AutoEncoder(3, (32, 32)), torch.rand(32, 3, 32, 32), torch.arange(32) % 3
-    x, settings = start, config.Ascent(ascent_steps=3, alpha=40, beta=500, gamma=7, relaxation=relaxation)
+    x, settings = start, Ascent(ascent_steps=3, alpha=40, beta=500, gamma=7, relaxation=relaxation)
     for _ in range(3):
         x = x.detach().requires_grad_()
         relax = F.mse_loss(autoencoder(x)[0], x if relaxation == "paper" else autoencoder(start)[0])
@@ -386,7 +385,7 @@ def test_ascent_follows_the_objective_whatever_the_batch(relaxation):
 @pytest.mark.parametrize(("second_order", "meta_test"), [(True, "sum"), (False, "mean")])
 def test_mada_step(parts, second_order, meta_test):
     model, source, made = parts
-    settings = config.Mada(meta_rate=0.8, smoothing=0, second_order=second_order, meta_test=meta_test, domains=2)
+    settings = Mada.Settings(meta_rate=0.8, smoothing=0, second_order=second_order, meta_test=meta_test, domains=2)
     method, theta = Mada(model, source, settings), [one.detach().clone().requires_grad_() for one in model.parameters()]
     method.made.fill_(2), method.images[:12].copy_(made.images.x), method.labels[:12].copy_(made.images.labels)
     run_steps(method, 1)

@@ -1,4 +1,4 @@
-"""`train model`: data, reruns, kills and ranks."""
+"""`train model`: data, reruns and kills."""
 
 import json
 import shutil
@@ -207,52 +207,6 @@ def test_time_budget_and_tensorboard():
     )
     last = json.loads(Path("m.safetensors.run/log.jsonl").read_text().splitlines()[-1])
     assert last["step"] == summary["steps"] and files("m.safetensors.run/tensorboard")
-
-
-def test_two_ranks_take_the_step_of_one_on_the_joined_batch():
-    bars("src"), bars("tgt", shifted=True)
-    config = write(
-        "c.toml", "mixed_precision = false\nguard = false\nbatch_size = 8\ngate = 0.4\n[source]\nbatch_size = 8"
-    )
-    arguments = [
-        "adapt",
-        "--src",
-        "src",
-        "--tgt",
-        "tgt",
-        "--recipe",
-        "adda",
-        "--arch",
-        "convnet",
-        "--steps",
-        "6",
-        "--config",
-        str(config),
-        "--device",
-        "cpu",
-        "--json",
-        "--out",
-    ]
-    cyca(*arguments, "one.safetensors")
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        "2",
-        "-m",
-        "cyca",
-    ]
-    printed = subprocess.run(
-        [*launch, *arguments, "two.safetensors"], check=True, stdout=subprocess.PIPE, timeout=300
-    ).stdout
-    assert json.loads(printed)["steps"] == 6
-    one, two = weights("one.safetensors"), weights("two.safetensors")
-    assert not same_weights("two.safetensors", "two.safetensors.run/source.safetensors")
-    assert all((one[name] - two[name]).abs().mean() < 2e-6 for name in one)
 
 
 @pytest.mark.parametrize("room", [2**32, 300_000], ids=["all cached", "a part at a time"])

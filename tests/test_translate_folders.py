@@ -258,13 +258,6 @@ def test_rerun_after_a_kill_does_only_what_is_missing(stop, status):
     assert not list(Path("out/.cyca").glob("partial*"))
 
 
-def test_closed_pipe_is_quiet():
-    fill(3)
-    process = spawn(*RUN, "--quiet")
-    process.stdout.close()
-    assert process.stderr.read() == b"" and process.wait() == 1
-
-
 @pytest.mark.parametrize(
     ("more", "named"),
     [

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from cyca.checkpoints.foreign_generators import generator_prefixes
-from cyca.checkpoints.tensors import Stored, Tensors, describe, mismatch, read_tensors, under
+from cyca.checkpoints.tensors import Stored, Tensors, chosen_prefix, describe, mismatch, read_tensors, under
 from cyca.errors import CycaError
 from cyca.nets.backbones import Architecture, build_network, is_known, usual_input
 from cyca.nets.small import Size
@@ -96,16 +96,7 @@ def recognise_classifier(
             else "For another timm or torchvision network, name it with --arch."
         )
         raise CycaError(f"{path} is not a classifier that cyca knows. It has {describe(stored.tensors)}. {hint}")
-    if key is not None:
-        chosen = [prefix for prefix in found if f".{prefix}".endswith(f".{key}.")]
-    else:  # CyCADA's adapted files hold both networks, and timm's hold a moving average too
-        chosen = [prefix for prefix in found if prefix.endswith(("tgt_net.", "_ema."))] or list(found)
-    if len(chosen) != 1:
-        raise CycaError(
-            f"{path} holds these classifiers: {', '.join(prefix.rstrip('.') for prefix in found)}. Choose one with "
-            "--key."
-        )
-    return found[chosen[0]]
+    return found[chosen_prefix(found, key, path, "classifier")]
 
 
 def _with_head(stored: Stored, path: Path, head: Path | None) -> Stored:

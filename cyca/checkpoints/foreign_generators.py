@@ -1,13 +1,12 @@
 """Recognising the generators of junyanz's CycleGAN and pix2pix, and of CUT, by their keys and shapes."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from pydantic import ValidationError
 
-from cyca.checkpoints.tensors import Tensors, describe, fill, mismatch, under
+from cyca.checkpoints.tensors import Tensors, chosen_prefix, describe, fill, mismatch, under
 from cyca.errors import CycaError
 from cyca.nets.generators import Generator, GeneratorShape, build_generator
 from cyca.nets.ops import Norm
@@ -56,14 +55,7 @@ def _choose_prefix(tensors: Tensors, path: Path, key: str | None) -> str:
     if not found:
         patchgan = {"model.0.weight", "model.2.weight", "model.5.weight"} <= tensors.keys()
         raise _refusal(path, tensors, "it looks like a discriminator; use the net_G file" if patchgan else "")
-    names = ", ".join(prefix.rstrip(".") or "(unnamed)" for prefix in found)
-    if key is not None:
-        found = [prefix for prefix in found if f".{prefix}".endswith(f".{key}.")]
-    elif len(found) == 2 and sum("ema" in re.split(r"[._]", prefix.lower()) for prefix in found) == 1:
-        found = [prefix for prefix in found if "ema" in re.split(r"[._]", prefix.lower())]
-    if len(found) != 1:
-        raise CycaError(f"{path} holds these generators: {names}. Choose one with --key.")
-    return found[0]
+    return chosen_prefix(found, key, path, "generator")
 
 
 def _refusal(path: Path, tensors: Tensors, reason: str) -> CycaError:

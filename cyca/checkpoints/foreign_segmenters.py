@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cyca.checkpoints.tensors import Tensors, describe, read_tensors, under
+from cyca.checkpoints.tensors import Tensors, chosen_prefix, describe, read_tensors, under
 from cyca.errors import CycaError
 from cyca.nets.backbones import Architecture
 
@@ -22,15 +22,7 @@ def recognise_segmenter(path: Path, key: str | None = None) -> tuple[Architectur
     found = segmenter_prefixes(tensors)
     if not found:
         raise CycaError(f"{path} is not a segmenter that cyca knows. It has {describe(tensors)}. Use FCN or DeepLabV3.")
-    if key is not None:
-        chosen = [prefix for prefix in found if f".{prefix}".endswith(f".{key}.")]
-    else:
-        chosen = [prefix for prefix in found if prefix.endswith("_ema.")] or found
-    if len(chosen) != 1:
-        raise CycaError(
-            f"{path} holds these segmenters: {', '.join(one[:-1] for one in found)}. Choose one with --key."
-        )
-    tensors = under(tensors, chosen[0])
+    tensors = under(tensors, chosen_prefix(found, key, path, "segmenter"))
     tensors = {
         name: one for name, one in tensors.items() if name.startswith(("backbone.", "classifier.", "aux_classifier."))
     }

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, PositiveInt, ValidationError, model_valid
 
 from cyca.checkpoints.foreign_generators import generator_prefixes, import_generator
 from cyca.checkpoints.foreign_segmenters import segmenter_prefixes
-from cyca.checkpoints.tensors import Tensors, fill, read_tensors, to_safetensors
+from cyca.checkpoints.tensors import Tensors, fill, read_metadata, read_tensors, to_safetensors
 from cyca.errors import CycaError, UsageError, explain
 from cyca.nets.backbones import Architecture, build_network, is_known
 from cyca.nets.classifier import Classifier
@@ -117,11 +117,10 @@ def read_card(metadata: dict[str, str], path: Path) -> Card:
 
 def kind_of(path: Path) -> str:
     """generator, classifier or segmenter: what a file says that it is, or else what it looks like."""
-    if path.suffix.lower() == ".onnx":
-        return read_card(read_onnx_metadata(path), path).kind
-    tensors, metadata, _ = read_tensors(path)
+    metadata = read_onnx_metadata(path) if path.suffix.lower() == ".onnx" else read_metadata(path)
     if METADATA_KEY in metadata:
         return read_card(metadata, path).kind
+    tensors = read_tensors(path).tensors
     return "generator" if generator_prefixes(tensors) else "segmenter" if segmenter_prefixes(tensors) else "classifier"
 
 
@@ -180,8 +179,13 @@ def restore_model(card: ModelCard, tensors: Tensors, path: Path) -> ModelCheckpo
     """`tensors` are under the network's own names."""
     if not is_known(card.architecture):
         raise CycaError(f"{path} needs {card.architecture}, which is not installed. Upgrade cyca and that library.")
-    with torch.device("meta"):
-        outline = build_model(card).network
+    try:
+        with torch.device("meta"):
+            outline = build_model(card).network
+    except (CycaError, RuntimeError, ValueError, AssertionError) as error:
+        raise CycaError(
+            f"{path} describes no network that cyca can build ({explain(error)}). Export it again."
+        ) from None
     unused = {name: tensor for name, tensor in tensors.items() if name.startswith(AUXILIARY)}
     fill(outline, {name: tensor for name, tensor in tensors.items() if name not in unused}, path)
     model = build_model(card)  # again, because networks have buffers that no file holds
@@ -193,13 +197,13 @@ def load_own_model(path: Path) -> ModelCheckpoint | None:
     """None for a file that cyca did not write."""
     if path.suffix.lower() == ".onnx":
         raise CycaError(f"{path} is an ONNX file, which can only be run. Use the .safetensors file that it came from.")
-    tensors, metadata, _ = read_tensors(path, unwrap=False)
-    if METADATA_KEY not in metadata:
+    if METADATA_KEY not in (metadata := read_metadata(path)):
         return None
     card = read_card(metadata, path)
     if not isinstance(card, ModelCard):
         raise CycaError(
             f"{path} is a generator, and this needs a classifier or a segmenter. Generators are for `cyca translate`."
         )
+    tensors = read_tensors(path, unwrap=False).tensors
     own = {original: name for name, original in card.original_names.items()}
     return restore_model(card, {own.get(name, name): tensor for name, tensor in tensors.items()}, path)

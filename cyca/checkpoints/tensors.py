@@ -1,9 +1,10 @@
 """Reading named tensors from a .safetensors or PyTorch file, without running any of its code."""
 
+import contextlib
 import pickle
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,10 +12,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from cyca.errors import CycaError, explain
+from cyca.errors import CycaError, explain, is_out_of_memory
 
 Tensors = dict[str, Tensor]
 MAX_NESTING = 4
+MOST_VALUES_PER_BYTE = 16  # room for shared and compressed weights
+_PREFERRED = re.compile(r"(^|[._])ema[._]|tgt_net\.$", re.IGNORECASE)
 _WRAPPERS = re.compile(r"(?:(?<=\.)|^)(?:(?:module|_orig_mod)\.)+")
 
 
@@ -25,6 +28,32 @@ class Stored(NamedTuple):
 
 
 def read_tensors(path: Path, unwrap: bool = True) -> Stored:
+    with _reading(path) as is_safetensors:
+        if is_safetensors:
+            with safetensors.safe_open(path, "pt") as archive:
+                content, metadata = {key: archive.get_tensor(key) for key in archive.keys()}, archive.metadata()  # noqa: SIM118
+        else:
+            with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+                content, metadata = torch.load(file, map_location="cpu", weights_only=True), None
+    found = [(unwrapped(name) if unwrap else name, key, tensor) for name, key, tensor in _flatten(content)]
+    # A pickle can describe any size in a few bytes, as one value that is repeated.
+    if sum(tensor.numel() for *_, tensor in found) > MOST_VALUES_PER_BYTE * path.stat().st_size:
+        raise CycaError(f"{path} describes far more weights than it holds. Save the network's state dict again.")
+    return Stored({name: tensor for name, _, tensor in found}, metadata or {}, {name: key for name, key, _ in found})
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """Without reading any weights."""
+    with _reading(path) as is_safetensors:
+        if not is_safetensors:
+            return {}
+        with safetensors.safe_open(path, "pt") as archive:
+            return archive.metadata() or {}
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[bool]:
+    """Yield whether it is a safetensors file, and explain whatever goes wrong."""
     if not path.is_file():
         raise CycaError(f"{path} is {'a folder' if path.is_dir() else 'missing'}. Name a .safetensors or .pth file.")
     with path.open("rb") as file:
@@ -32,13 +61,10 @@ def read_tensors(path: Path, unwrap: bool = True) -> Stored:
     if head.startswith(b"version https://git-lfs"):
         raise CycaError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     try:
-        if head[8:9] == b"{":
-            with safetensors.safe_open(path, "pt") as archive:
-                content, metadata = {key: archive.get_tensor(key) for key in archive.keys()}, archive.metadata()  # noqa: SIM118
-        else:
-            with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
-                content, metadata = torch.load(file, map_location="cpu", weights_only=True), None
+        yield head[8:9] == b"{"
     except Exception as error:
+        if is_out_of_memory(error):
+            raise CycaError(f"Out of memory while reading {path}. Free some, or check that it is whole.") from None
         if isinstance(error, pickle.UnpicklingError) and (pickled := re.search(r"GLOBAL ([\w.]+)", str(error))):
             raise CycaError(
                 f"{path} holds a pickled {pickled[1]}, and loading that could run code. "
@@ -46,8 +72,6 @@ def read_tensors(path: Path, unwrap: bool = True) -> Stored:
             ) from None
         reason = "" if "weights_only" in str(error) else f" ({explain(error)})"
         raise CycaError(f"{path} is not a whole .safetensors or PyTorch weights file{reason}. Copy it again.") from None
-    found = [(unwrapped(name) if unwrap else name, key, tensor) for name, key, tensor in _flatten(content)]
-    return Stored({name: tensor for name, _, tensor in found}, metadata or {}, {name: key for name, key, _ in found})
 
 
 def to_safetensors(tensors: Tensors, metadata: dict[str, str]) -> bytes:
@@ -65,10 +89,22 @@ def unwrapped(name: str) -> str:
 def _flatten(content: object, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, str, Tensor]]:
     if isinstance(content, Mapping) and depth < MAX_NESTING:
         for key, value in content.items():
-            if isinstance(value, Tensor):
+            if isinstance(value, Tensor) and not value.is_meta and not value.is_quantized:
                 yield f"{prefix}{key}", str(key), value
             else:
                 yield from _flatten(value, f"{prefix}{key}.", depth + 1)
+
+
+def chosen_prefix(found: Collection[str], key: str | None, path: Path, kind: str) -> str:
+    """Which of a file's networks to take. A moving average, or CyCADA's adapted network, is the one to use."""
+    if key is not None:
+        chosen = [prefix for prefix in found if f".{prefix}".endswith(f".{key}.")]
+    else:
+        chosen = [prefix for prefix in found if _PREFERRED.search(prefix)] or list(found)
+    if len(chosen) != 1:
+        names = ", ".join(prefix.rstrip(".") or "(unnamed)" for prefix in found)
+        raise CycaError(f"{path} holds these {kind}s: {names}. Choose one with --key.")
+    return chosen[0]
 
 
 def under(tensors: Tensors, prefix: str) -> Tensors:

@@ -1,9 +1,13 @@
 """The command line: parse, call one workflow, print. Nothing slow is imported until a command runs."""
 
+from typing import Any
+
 import click
+from click.shell_completion import get_completion_class
 
 import cyca
 from cyca.cli import inference, training
+from cyca.cli.shell import choice
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True})
@@ -15,8 +19,23 @@ def main() -> None:
     Examples:
       cyca demo
       cyca adapt --src sim/ --tgt real/ --ckpt model.pth --out adapted.safetensors
-      cyca translate --src gta/ --ckpt g_st.safetensors --out gta-real/
+      cyca translate --src sim/ --ckpt g_st.safetensors --out sim-real/
     """
+
+
+@main.command()
+@click.argument("shell", type=choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the script that completes commands, options and paths in a shell.
+
+    Source it from your shell's start-up file.
+
+    \b
+    Example:
+      cyca completion bash > cyca.bash
+    """
+    completer: Any = get_completion_class(shell)
+    click.echo(completer(main, {}, "cyca", "_CYCA_COMPLETE").source())
 
 
 for _command in (
@@ -31,3 +50,9 @@ for _command in (
     training.demo,
 ):
     main.add_command(_command)
+
+COMMANDS = {**main.commands, **training.train.commands}
+for _command in COMMANDS.values():
+    for _parameter in _command.params:
+        if any(word in (_parameter.metavar or "") for word in ("PATH", "FILE", "DIR")):
+            _parameter.type = click.Path(readable=False)  # for completion; the workflows do the checking

@@ -44,7 +44,7 @@ def translate(as_json: bool, **arguments: Any) -> bool:
 
     \b
     Examples:
-      cyca translate --src gta/ --ckpt latest_net_G_A.pth --out gta-real/
+      cyca translate --src sim/ --ckpt latest_net_G_A.pth --out sim-real/
       cyca translate --src - --ckpt g_st.safetensors < in.png > out.png
     """
     if as_json and (arguments["out"] or arguments["src"]) == "-":
@@ -75,7 +75,7 @@ def export(as_json: bool, **arguments: Any) -> None:
 
 
 @click.command()
-@click.argument("path")
+@click.argument("path", metavar="PATH")
 @key_option
 @common
 def info(path: str, key: str | None, as_json: bool, **unused: Any) -> bool:
@@ -85,7 +85,7 @@ def info(path: str, key: str | None, as_json: bool, **unused: Any) -> bool:
 
     \b
     Example:
-      cyca info gta/
+      cyca info sim/
     """
     facts = cyca.info(path, key=key)
     problems = facts.get("problems", [])
@@ -140,6 +140,8 @@ def evaluate(as_json: bool, overwrite: bool, **arguments: Any) -> bool:
       cyca eval --ckpt g_st.safetensors --src sim/ --tgt real/ --labeler model.safetensors
     """
     scores = cyca.evaluate(**arguments)
+    if not scores:  # among several processes, the first alone has them
+        return False
     if as_json:
         print_json(scores)
     else:

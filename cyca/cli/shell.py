@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -10,8 +11,9 @@ from typing import Any, get_args
 
 import click
 
-from cyca.errors import CycaError, UsageError, explain
-from cyca.settings import BatchNormStatistics, Precision, Windows
+from cyca.cells import tab_separated
+from cyca.errors import CycaError, UsageError, explain, is_out_of_memory
+from cyca.settings import MAX_DEVICES, BatchNormStatistics, Precision, Windows
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -20,15 +22,16 @@ class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
         # Looked up each time, because a progress bar swaps the stream to keep lines above itself.
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        print(f"{prefix}{record.getMessage()}\n", end="", file=sys.stderr, flush=True)
 
 
 def options(*decorators: Decorator) -> Decorator:
     return lambda function: functools.reduce(lambda inner, decorator: decorator(inner), reversed(decorators), function)
 
 
-def choice(literal: Any) -> click.Choice:
-    return click.Choice(get_args(literal), case_sensitive=False)
+def choice(names: Any) -> click.Choice:
+    """Of a Literal, or of a collection."""
+    return click.Choice(get_args(names) or list(names), case_sensitive=False)
 
 
 def common(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -39,7 +42,8 @@ def common(function: Callable[..., Any]) -> Callable[..., Any]:
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON object per line.")
     @click.option("--quiet", "-q", is_flag=True, help="No progress or notes; only warnings and errors.")
     @functools.wraps(function)
-    def command(quiet: bool, **arguments: Any) -> None:
+    def command(quiet: bool, devices: int = 1, hand_over: Callable | None = None, **arguments: Any) -> None:
+        """A worker of --devices hands its error over to the process that started it."""
         log = logging.getLogger("cyca")
         log.handlers, log.propagate = [_StandardError()], False
         log.setLevel(logging.WARNING if quiet else logging.INFO)
@@ -47,20 +51,47 @@ def common(function: Callable[..., Any]) -> Callable[..., Any]:
             sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
-            failed = function(**arguments)
-        except KeyboardInterrupt:
-            log.warning("Interrupted. Run the same command to continue.")
-            sys.exit(130)
-        except BrokenPipeError:
-            raise  # Click ends quietly
-        except (CycaError, OSError) as error:
-            log.error("%s", error if isinstance(error, CycaError) else explain(error))
-            sys.exit(2 if isinstance(error, UsageError) else 1)
-        sys.exit(1 if failed else 0)
+            if devices > 1:
+                from cyca.cli.workers import run_in_workers
+
+                sys.exit(run_in_workers(click.get_current_context(), devices))
+            sys.exit(1 if function(**arguments) else 0)
+        except (Exception, KeyboardInterrupt) as error:
+            if hand_over is None:
+                sys.exit(_report(error))
+            if isinstance(error, CycaError | OSError | KeyboardInterrupt) or is_out_of_memory(error):
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+                hand_over(error)
+                os._exit(1)  # with a closed pipe, a normal exit would complain
+            raise
 
     return command
 
 
+def _report(error: BaseException) -> int:
+    """Say what a user can mend, and return the exit status."""
+    log = logging.getLogger("cyca")
+    if isinstance(error, KeyboardInterrupt):
+        log.warning("Interrupted. Run the same command to continue.")
+        return 130
+    if isinstance(error, CycaError):
+        log.error("%s", error)
+    elif is_out_of_memory(error):
+        log.error("Out of memory. Free some, or choose another --device, and run the command again.")
+    elif isinstance(error, OSError) and not isinstance(error, BrokenPipeError):  # on which Click ends quietly
+        log.error("%s", explain(error))
+    else:
+        raise error
+    return 2 if isinstance(error, UsageError) else 1
+
+
+devices_option = click.option(
+    "--devices",
+    type=click.IntRange(1, MAX_DEVICES),
+    default=1,
+    metavar="N",
+    help="Share the work among N GPUs, or N processes on the CPU.",
+)
 exclude_option = click.option(
     "--exclude", metavar="GLOB", multiple=True, help="Leave out the files that match. Repeatable."
 )
@@ -69,6 +100,7 @@ subset_options = options(
     click.option("--include", metavar="GLOB", multiple=True, help="Take only the images that match. Repeatable."),
     exclude_option,
     click.option("--shard", metavar="I/N", help="Do every Nth image, starting at I (from 0)."),
+    devices_option,
 )
 selection_options = options(
     subset_options,
@@ -110,7 +142,7 @@ generator_options = options(
 
 
 def print_line(text: str) -> None:
-    print(text, flush=True)
+    print(text + "\n", end="", flush=True)  # in one write, since other ranks may share the stream
 
 
 def print_json(record: dict[str, Any]) -> None:
@@ -122,7 +154,7 @@ def record_printer(as_json: bool, *fields: str) -> Callable[[dict[str, Any]], No
 
     def print_fields(record: dict[str, Any]) -> None:
         if "error" not in record:
-            print_line("\t".join(str(record[field]) for field in fields))
+            print_line(tab_separated([str(record[one]) for one in fields]) if fields[1:] else record[fields[0]])
 
     return print_json if as_json else print_fields
 

@@ -8,6 +8,7 @@ import cyca
 from cyca.cli.shell import (
     choice,
     common,
+    devices_option,
     exclude_option,
     hint_options,
     ignore_option,
@@ -18,7 +19,7 @@ from cyca.cli.shell import (
     record_printer,
     subset_options,
 )
-from cyca.settings import AdaptRecipe, AugmentRecipe, ModelRecipe, TranslatorRecipe
+from cyca.methods.recipes import ADAPT_RECIPES, AUGMENT_RECIPES, MODEL_RECIPES, TRANSLATOR_RECIPES, names_in
 
 source_option = click.option(
     "--src",
@@ -38,6 +39,7 @@ model_making_options = options(
 run_options = options(
     model_making_options,
     exclude_option,
+    devices_option,
     click.option("--dry-run", is_flag=True, help="Check the inputs and print every setting, but do not train."),
     click.option("--tensorboard", is_flag=True, help="Also log for TensorBoard, in <out>.run/."),
 )
@@ -70,7 +72,7 @@ def train() -> None:
 @source_option
 @click.option(
     "--recipe",
-    type=choice(ModelRecipe),
+    type=choice(names_in(MODEL_RECIPES)),
     help="plain has no augmentation, and mada is the M-ADA paper.  [default: default]",
 )
 @click.option("--ckpt", metavar="FILE", help="Start from this model.")
@@ -94,7 +96,7 @@ def model(as_json: bool, **arguments: Any) -> None:
 @click.option("--tgt", metavar="PATH", required=True, help="Images in the wanted style.")
 @click.option("--out", metavar="DIR", required=True, help="Gets g_st.safetensors and g_ts.safetensors.")
 @click.option("--labeler", metavar="FILE", help="A model whose answers must survive.  [default: from --src's labels]")
-@click.option("--recipe", type=choice(TranslatorRecipe), help="The others are the papers'.  [default: default]")
+@click.option("--recipe", type=choice(TRANSLATOR_RECIPES), help="The others are the papers'.  [default: default]")
 @click.option(
     "--arch", metavar="NAME", help="light, resnet (a small one), resnet6 or resnet9.  [default: by the images]"
 )
@@ -120,7 +122,7 @@ def translator(as_json: bool, **arguments: Any) -> bool:
 @source_option
 @click.option("--tgt", metavar="PATH", required=True, help="The new images. Their labels, if any, are never read.")
 @click.option("--ckpt", metavar="FILE", help="The model to adapt: cyca's or your own.  [default: train one first]")
-@click.option("--recipe", type=choice(AdaptRecipe), help="The others are the papers'.  [default: default]")
+@click.option("--recipe", type=choice(names_in(ADAPT_RECIPES)), help="The others are the papers'.  [default: default]")
 @training_options
 @common
 def adapt(as_json: bool, **arguments: Any) -> None:
@@ -141,7 +143,7 @@ def adapt(as_json: bool, **arguments: Any) -> None:
 @click.option("--out", metavar="DIR", required=True, help="Gets the samples, in the layout of --src.")
 @click.option("--ckpt", metavar="FILE", help="The model that they should be hard for.  [default: train one first]")
 @click.option("--copies", type=int, default=3, metavar="K", help="Samples of each image.")
-@click.option("--recipe", type=choice(AugmentRecipe), help="mada is the paper's ascent.  [default: default]")
+@click.option("--recipe", type=choice(AUGMENT_RECIPES), help="mada is the paper's ascent.  [default: default]")
 @click.option("--strength", type=float, default=1.0, help="Up to 3. Judge it on <out>/.cyca/sheet.png.")
 @click.option("--originals", is_flag=True, help="Also copy the source images.")
 @subset_options

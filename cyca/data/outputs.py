@@ -1,7 +1,7 @@
 """A folder of outputs that knows which of its files cyca made, and from what.
 
-Each run appends to a journal of its own, so shards need no shared lock. An entry is written before its file is moved
-into place. A kill at any moment therefore leaves no file that a later run could take for someone else's.
+Each run appends to a journal of its own, so shards do not wait for each other. An entry is written before its file is
+moved into place. A kill at any moment therefore leaves no file that a later run could take for someone else's.
 """
 
 import contextlib
@@ -11,14 +11,14 @@ import os
 import secrets
 import shutil
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import filelock
 
 from cyca.errors import CycaError
-from cyca.files import digest_of_bytes, digest_of_file
+from cyca.files import digest_of_bytes, digest_of_file, locked, writing_to
 
 SIDE_FOLDER = ".cyca"
 
@@ -70,12 +70,22 @@ class OutputFolder:
         self._inputs = inputs
         self._input_identities: set[tuple[int, int]] | None = None
         self._entries: dict[str, list[Entry]] = {}
+        self._read: dict[Path, int] = {}  # bytes of each journal
+        self.catch_up()
+
+    def catch_up(self) -> bool:
+        """Read what other runs have noted since the last time. Returns whether there was anything."""
+        before = sum(self._read.values())
         for journal in sorted(self.side.glob("outputs-*.jsonl")):
             with journal.open("rb") as lines:
+                lines.seek(self._read.setdefault(journal, 0))
                 for line in lines:
-                    with contextlib.suppress(ValueError, TypeError):  # a line cut off by a kill
-                        entry = Entry(**json.loads(line))
-                        self._entries.setdefault(entry.out, []).append(entry)
+                    if line.endswith(b"\n"):  # or else it is being written, or was cut off by a kill
+                        self._read[journal] += len(line)
+                        with contextlib.suppress(ValueError, TypeError):
+                            entry = Entry(**json.loads(line))
+                            self._entries.setdefault(entry.out, []).append(entry)
+        return sum(self._read.values()) > before
 
     def path(self, relative: str) -> str:
         return self._prefix + relative
@@ -126,17 +136,13 @@ class OutputFolder:
         return (status.st_dev, status.st_ino) in self._input_identities
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[Callable[[str, Origin, bytes | Path], None]]:
-        """Yield a thread-safe function that publishes bytes, or a copy of a file, under a relative path."""
+    def writing(self, claims: Collection[str]) -> Iterator[Callable[[str, Origin, bytes | Path], None]]:
+        """Yield a thread-safe function that publishes bytes, or a copy of a file, under a relative path.
+
+        No other live run may have claimed any of the same paths.
+        """
         run = secrets.token_hex(6)
         scratch, turn = self.side / f"partial-{run}", threading.Lock()
-        try:
-            self.side.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise CycaError(
-                f"--out: cannot create {error.filename}: {error.strerror}. Choose another folder."
-            ) from None
-        self._sweep()
 
         def publish(relative: str, origin: Origin, content: bytes | Path) -> None:
             temporary, path = f"{scratch}/{threading.get_ident()}", self.path(relative)
@@ -157,18 +163,31 @@ class OutputFolder:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 os.replace(temporary, path)
 
-        try:
-            with filelock.FileLock(f"{scratch}.lock"), (self.side / f"outputs-{run}.jsonl").open("ab") as journal:
+        with contextlib.ExitStack() as stack:
+            with locked(self.side / "claims.lock"), writing_to(self.side):
+                self._check_other_runs(claims)
+                stack.callback(_remove, scratch)
+                stack.enter_context(filelock.FileLock(f"{scratch}.lock"))
                 scratch.mkdir()
-                yield publish
-        finally:
-            _remove(scratch)
+                (scratch / "claims.json").write_text(json.dumps(list(claims)))
+                journal = stack.enter_context((self.side / f"outputs-{run}.jsonl").open("ab"))
+            yield publish
 
-    def _sweep(self) -> None:
-        """Remove what killed runs left half written. A live run holds its lock."""
+    def _check_other_runs(self, claims: Collection[str]) -> None:
+        """A live run holds its lock. What the others left half written is removed."""
         for scratch in self.side.glob("partial-" + "?" * 12):
-            with contextlib.suppress(filelock.Timeout, OSError), filelock.FileLock(f"{scratch}.lock", timeout=0):
-                _remove(scratch)
+            try:
+                with filelock.FileLock(f"{scratch}.lock", timeout=0):
+                    _remove(scratch)
+            except filelock.Timeout:
+                with contextlib.suppress(FileNotFoundError):  # it has just ended
+                    if both := set(json.loads((scratch / "claims.json").read_bytes())).intersection(claims):
+                        raise CycaError(
+                            f"--out: another run is writing {self.path(min(both))}. Wait for it, or give each run "
+                            "its own --shard."
+                        ) from None
+            except PermissionError:  # another user's
+                continue
 
 
 def _remove(scratch: Path) -> None:

@@ -64,6 +64,8 @@ def _narrowed(layout: Layout, chosen: list[Item]) -> Layout:
 def _read_paths(files_from: FilesFrom) -> list[str]:
     if not isinstance(files_from, str | os.PathLike):
         return [os.fspath(path) for path in files_from]
+    if files_from == STANDARD_STREAM and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise UsageError("--files-from -: torchrun's processes cannot share standard input. Save the list as a file.")
     if files_from != STANDARD_STREAM and not as_path(files_from).exists():
         raise UsageError(f"--files-from: {files_from} does not exist. Name a file of paths, or - for standard input.")
     data = sys.stdin.buffer.read() if files_from == STANDARD_STREAM else as_path(files_from).read_bytes()

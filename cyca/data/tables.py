@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from cyca.cells import as_text, from_text, path_as_text
 from cyca.data.images import has_picture_suffix
 from cyca.errors import CycaError
 
@@ -53,14 +54,16 @@ class Table:
     def with_paths(self, renamed: Iterable[tuple[int, str]]) -> bytes:
         """The file again, with only the given rows and their new paths."""
         column = self.path_column
-        rows = [[*self.rows[index][:column], path, *self.rows[index][column + 1 :]] for index, path in renamed]
+        rows = [
+            [*self.rows[index][:column], path_as_text(path), *self.rows[index][column + 1 :]] for index, path in renamed
+        ]
         text = io.StringIO()
         if self.delimiter == " ":
             text.writelines(" ".join(row) + "\n" for row in rows)
         else:
             writer = csv.writer(text, delimiter=self.delimiter, lineterminator="\n")
-            writer.writerows([self.header, *rows] if self.header else rows)
-        return text.getvalue().encode()
+            writer.writerows(map(as_text, row) for row in ([self.header, *rows] if self.header else rows))
+        return text.getvalue().encode(errors="surrogateescape")
 
 
 def read_text(file: Path) -> str:
@@ -100,7 +103,7 @@ def _rows(file: Path, text: str, delimiter: str) -> list[tuple[int, list[str]]]:
     else:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         try:
-            cells = [(reader.line_num, row) for row in reader]
+            cells = [(reader.line_num, list(map(from_text, row))) for row in reader]
         except csv.Error as error:
             raise CycaError(f"{file}, line {reader.line_num}: {error}. Look for an unclosed quote.") from None
     rows = [(line, [cell.strip() for cell in row]) for line, row in cells]

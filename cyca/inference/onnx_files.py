@@ -25,16 +25,20 @@ def trace(graph: nn.Module, example: Tensor, axes: dict[int, str], names: tuple[
     for library in "torch.onnx", "onnxscript", "onnx_ir":
         logging.getLogger(library).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
-        program = torch.onnx.export(
-            graph.eval(),
-            (example,),
-            input_names=names[:1],
-            output_names=names[1:],
-            dynamic_shapes=[dict.fromkeys(axes, torch.export.Dim.DYNAMIC)],
-            opset_version=OPSET,
-            dynamo=True,
-            verbose=False,
-        )
+        try:
+            program = torch.onnx.export(
+                graph.eval(),
+                (example,),
+                input_names=names[:1],
+                output_names=names[1:],
+                dynamic_shapes=[dict.fromkeys(axes, torch.export.Dim.DYNAMIC)],
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            reason = explain(error.__cause__ or error)
+            raise CycaError(f"PyTorch cannot export this network ({reason}). Use its .safetensors file.") from None
     assert program is not None
     model = program.model_proto
     # Inferred inner shapes only hold for sizes like the example's.

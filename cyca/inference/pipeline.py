@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cyca.devices import cpu_cores
-from cyca.errors import CycaError
+from cyca.errors import CycaError, is_out_of_memory
 
 Job = TypeVar("Job")
 Context = TypeVar("Context")
@@ -79,8 +79,10 @@ def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
     except CycaError as error:
         return CycaError(str(error))  # without the traceback, whose frames hold pixels
-    except MemoryError:
-        return CycaError("out of memory. Free some memory, or cut the image into parts.")
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return CycaError("out of memory. Free some memory and run the command again, or cut the image into parts.")
 
 
 def _size(loaded: Loaded | CycaError) -> int:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cyca.devices import is_out_of_memory, keep_freed_memory
-from cyca.errors import CycaError
+from cyca.devices import keep_freed_memory
+from cyca.errors import CycaError, is_out_of_memory
 from cyca.inference.fused import Features, FusedOps
 from cyca.inference.precision import REQUIRED_PSNR, float_type, precisions, probe_image, psnr, suits, thumbnail
 from cyca.inference.tiled import TiledOps, bands
@@ -105,7 +105,7 @@ class Restyler:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # float32 means float32
             y = self.generator.run(ops if tile is None else TiledOps(ops, x.shape[1], band, budget), x)
             # The light generator does most of its work here, where a few rows at a time stay in a CPU's cache.
-            few = self.device.type == "cpu" and not self.generator.gains_from_int8
+            few = self.device.type == "cpu" and self.generator.shape.family == "light"
             for start, stop in bands(height, min(band, max(CACHED_PIXELS // (count * width), 16)) if few else band):
                 out[:, start:stop] = from_signed(y.rows(start, stop)[:, :, :width], out_levels, pixels.dtype)
         return out

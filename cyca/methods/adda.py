@@ -2,17 +2,38 @@
 
 import copy
 import itertools
+from typing import Annotated, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cyca.nets.models import TaskModel
-from cyca.training.config import Adversarial, Alignment
+from cyca.training.config import Optimisation, Positive, Share, Weight
 from cyca.training.feeds import Feed
 from cyca.training.method import Batch, Draw, Losses, Method, Update, adam, model_groups
 
 POSITIONS = 512
+
+
+class Alignment(Optimisation, frozen=True):
+    alignment: Weight = 1.0
+    loss: Literal["inverted", "minimax", "confusion"] = "inverted"
+    discriminator_widths: tuple[Annotated[int, Field(ge=1, le=8192)], ...] = Field(
+        default=(500, 500), min_length=1, max_length=8
+    )
+    discriminator_rate: Positive = 2e-4
+    beta1: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    gate_window: int = Field(default=1, ge=1, le=10_000)
+
+
+class Adversarial(Alignment, frozen=True):
+    sharing: Literal["untied", "partly", "tied"] = "untied"
+    tied_layers: int = Field(default=1, ge=1)
+    reads: Literal["features", "logits"] = "features"
+    train_head: bool = False
+    gate: Share = 0.0
 
 
 class Adversary(nn.Module):
@@ -64,6 +85,8 @@ class Adversary(nn.Module):
 
 
 class Adda(Method):
+    Settings = Adversarial
+
     def __init__(self, model: TaskModel, source: Feed, target: Feed, settings: Adversarial) -> None:
         super().__init__()
         self.model, self.source, self.target, self.settings = model, source, target, settings
@@ -112,7 +135,7 @@ class Adda(Method):
         self.source.turn_to(step)
         self.target.turn_to(step)
         # An untied source encoder never changes, so its output is worked out once.
-        whole = len(self.source) == len(self.source.images) <= 100_000 and self.view == "clean"
+        whole = len(self.source) == len(self.source.images) <= 100_000 and not self.source.of_scenes
         if self._fixed is None and self.settings.sharing == "untied" and whole:
             passes = self.source.passes(self.source_model, torch.arange(len(self.source)))
             self._fixed = torch.cat(

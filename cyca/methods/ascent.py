@@ -2,25 +2,39 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from pydantic import BaseModel, Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from cyca.methods.adda import Adversary
+from cyca.methods.adda import Adversary, Alignment
 from cyca.nets.autoencoders import AutoEncoder
 from cyca.nets.decoder import resized
 from cyca.nets.models import TaskModel
 from cyca.nets.pixels import conformed
+from cyca.ranks import Ranks
 from cyca.tasks.base import Task
-from cyca.training.config import Alignment, Ascent
+from cyca.training.config import Weight
 from cyca.training.loop import Budget, Stage, train
 from cyca.training.method import Batch, Draw, Losses, Method, Update, adam
-from cyca.training.ranks import Ranks
 
 # The released code takes means over a batch of 32 digits. Its step for one image is kept, whatever the batch or size.
 PAPER_BATCH, PAPER_VALUES = 32, 3 * 32 * 32
+
+
+class Ascent(BaseModel, frozen=True, extra="forbid"):
+    ascent_steps: int = Field(default=10, ge=0, le=1000)
+    alpha: Weight = 1.0
+    beta: Weight = 2000.0
+    gamma: Weight = 5.0
+    ascent_levels: Weight = 0.0  # if set, each step is this many levels of 255 in size, and gamma is not used
+    ascent_cells: int = Field(default=0, ge=0, le=4096)  # if set, steps are smooth: they vary over so many cells a side
+    relaxation: Literal["paper", "code"] = "paper"
+    clip: bool = True
+    autoencoder_steps: int = Field(default=300, ge=1, le=10**7)
+    prior_weight: Weight = 1.0
 
 
 def ascend(

@@ -1,9 +1,10 @@
 """The pixel level of CyCADA (Hoffman et al., 2018). CycleGAN (Zhu et al., 2017) is the same step with other weights."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import BaseModel, Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -13,11 +14,40 @@ from cyca.nets.generators import Generator
 from cyca.nets.ops import TrainingOps
 from cyca.nets.pixels import like
 from cyca.tasks.segmentation import class_shares, sampled
-from cyca.training.config import Translation
+from cyca.training.config import Positive, Share, Weight
 from cyca.training.galleries import Gallery, as_signed
 from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, adam
 
 LEAST_SHARE = 0.002  # of each domain, for a kind of region to be compared at all
+
+
+class Translation(BaseModel, frozen=True, extra="forbid"):
+    """The defaults are CycleGAN's."""
+
+    steps: int = Field(default=2000, ge=1, le=10**9)
+    batch_size: int = Field(default=1, ge=1, le=65_536)
+    crop: int = Field(default=256, ge=32, le=4096)
+    learning_rate: Positive = 2e-4
+    critic_rate: Positive = 2e-4
+    beta1: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    weight_decay: Weight = 0.0
+    average_decay: Share = 0.0
+    warm_up: Share = 0.0  # of the run
+    adversarial: Weight = 1.0
+    cycle: Weight = 10.0
+    cycle_slack: Weight = 0.0  # errors under this count as squares. Plain L1 holds a generator at the identity.
+    identity: Weight = 5.0
+    semantic: Weight = 0.0
+    anchor: Weight = 0.0  # holds the output to the input at first, so that training does not set out inverted
+    moments: Weight = 0.0
+    halo: Weight = 0.0
+    semantic_images: int = Field(default=0, ge=0)  # of each batch; 0 is all
+    critic_width: int = Field(default=64, ge=1, le=512)
+    critic_norm: bool = True
+    regions: int = Field(
+        default=0, ge=0, le=255
+    )  # clusters that the critic tells apart, where no labeler gives classes
+    pool: int = Field(default=50, ge=0, le=1000)
 
 
 class Pool(nn.Module):

@@ -20,7 +20,7 @@ NEIGHBOURS = 5
 
 def judge(before: TaskModel, after: TaskModel, source: Feed, target: Feed, fair: bool = True) -> Verdict:
     """The source is not `fair` ground if it was translated to please one of the models."""
-    scenes = source.training_view != "clean"
+    scenes = source.of_scenes
     known = source.sample(SCENES if scenes else SOURCE_SAMPLE)
     positions = target.sample(SCENES if scenes else TARGET_SAMPLE)
     sides, on_source = {}, {}

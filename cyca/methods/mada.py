@@ -1,21 +1,32 @@
 """M-ADA (Qiao et al., 2020): meta-learning on the source and on adversarial domains that are made as it goes."""
 
 import logging
+from typing import Annotated, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from cyca.data.sets import as_unit
 from cyca.devices import mixed_precision
-from cyca.methods.ascent import ascend, fit_autoencoder
+from cyca.methods.ascent import Ascent, ascend, fit_autoencoder
 from cyca.nets.models import TaskModel
 from cyca.progress import progress as progress_bar
-from cyca.training.config import Mada as Settings
+from cyca.training.config import Optimisation, Weight
 from cyca.training.feeds import Feed
 from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, adam, model_groups
 
 log = logging.getLogger(__name__)
 MOST_VALUES = 2**25  # in one made domain
+
+
+class MadaSettings(Optimisation, Ascent, frozen=True):
+    domains: int = Field(default=3, ge=1, le=20)
+    domain_spacing: Annotated[float, Field(gt=0, le=0.5)] = 0.08  # of the run, between one domain and the next
+    domain_images: int = Field(default=3000, ge=1)
+    meta_rate: Weight = 1e-4
+    second_order: bool = True
+    meta_test: Literal["sum", "mean"] = "sum"
 
 
 class _Late(nn.Module):
@@ -28,11 +39,12 @@ class _Late(nn.Module):
 
 
 class Mada(Method):
+    Settings = MadaSettings
     made: Tensor
     images: Tensor
     labels: Tensor
 
-    def __init__(self, model: TaskModel, source: Feed, settings: Settings) -> None:
+    def __init__(self, model: TaskModel, source: Feed, settings: MadaSettings) -> None:
         super().__init__()
         self.model, self.source, self.settings = model, source, settings
         self.average = Average(model, settings.average_decay)

@@ -4,22 +4,36 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cyca.methods.adda import Adversary
+from cyca.methods.adda import Adversary, Alignment
 from cyca.nets.models import TaskModel
 from cyca.tasks.segmentation import IGNORED, class_shares, sampled
-from cyca.training.config import MeanTeacher as Settings
+from cyca.training.config import Share, Weight
 from cyca.training.feeds import Feed
 from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, adam, model_groups
 
 RARE, LEEWAY = 0.04, 0.15
 
 
+class MeanTeacherSettings(Alignment, frozen=True):
+    alignment: Weight = 0.01
+    gate: Share = 0.6
+    consistency: Weight = 1.0
+    confidence: Share = 0.0
+    target_balance: Share = 0.3
+    mixing: Share = 0.5  # of a source image's classes that are pasted on a target image
+    matching: Weight = 1.5  # how far the source moves to the target's statistics, at most
+    source_first: Share = 0.2
+    holds_shares: bool = True
+    tutor: bool = True  # whether the default backbone may label the target for another
+
+
 class MeanTeacher(Method):
+    Settings = MeanTeacherSettings
     shares: Tensor
     first_shares: Tensor
     bias: Tensor
 
-    def __init__(self, model: TaskModel, source: Feed, target: Feed, settings: Settings) -> None:
+    def __init__(self, model: TaskModel, source: Feed, target: Feed, settings: MeanTeacherSettings) -> None:
         super().__init__()
         self.model, self.source, self.target, self.settings = model, source, target, settings
         classes = source.read(model, torch.arange(1))[1].shape[1]

@@ -1,32 +1,31 @@
-"""Each recipe: its method, and where its settings differ from that method's defaults."""
+"""Each recipe: its method, and where its settings differ from that method's defaults.
 
-from collections.abc import Callable
+The command line lists the recipes from here, so methods are named and not imported.
+"""
+
+import pkgutil
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from cyca.methods.adda import Adda
-from cyca.methods.mada import Mada
-from cyca.methods.mean_teacher import MeanTeacher
-from cyca.methods.self_training import SelfTraining
-from cyca.methods.supervised import Supervised
-from cyca.nets.generators import GeneratorShape
-from cyca.training import config
-from cyca.training.method import Method
+if TYPE_CHECKING:
+    from cyca.nets.generators import GeneratorShape
 
 
 @dataclass(frozen=True)
 class Recipe:
-    method: Callable[..., Method]
-    settings: type[config.Optimisation]
+    method_name: str  # a class in this package, as file:Class
     small: dict[str, Any] = field(default_factory=dict)  # for a network that is trained whole
     large: dict[str, Any] = field(default_factory=dict)  # for a pretrained backbone
     augments: bool = False
     source: str = "plain"  # how `adapt` trains a source model, if it has none
+    small_source: dict[str, Any] = field(default_factory=dict)  # over that recipe's `small`
     translates: bool = False  # whether `adapt` first restyles the source and trains on that
     caches: bool = True  # whether it can do with the frozen layers' output in place of pixels
     frozen: dict[str, Any] = field(default_factory=dict)  # over `large`, for a segmenter whose head alone is trained
+
+    @property
+    def method(self) -> Any:
+        return pkgutil.resolve_name(f"cyca.methods.{self.method_name}")
 
 
 _FINE_TUNING = {"batch_size": 32, "learning_rate": 5e-4, "encoder_share": 0.08, "average_decay": 0.95}
@@ -34,21 +33,18 @@ _SMALL_SOURCE = {"steps": 3000, "batch_size": 128, "learning_rate": 4e-3}
 
 _CLASSIFIER_TRAINING = {
     "default": Recipe(
-        Supervised,
-        config.Supervision,
+        "supervised:Supervised",
         _SMALL_SOURCE | {"ascent_share": 0.125},
         _FINE_TUNING | {"steps": 400},
         augments=True,
     ),
     "plain": Recipe(
-        Supervised,
-        config.Supervision,
-        _SMALL_SOURCE | {"learning_rate": 1e-3, "smoothing": 0, "balance": 0},
+        "supervised:Supervised",
+        _SMALL_SOURCE | {"weight_decay": 0.1, "smoothing": 0, "balance": 0},
         _FINE_TUNING | {"steps": 400, "smoothing": 0, "balance": 0},
     ),
     "mada": Recipe(
-        Mada,
-        config.Mada,
+        "mada:Mada",
         {"steps": 1500, "batch_size": 32, "learning_rate": 1e-3, "smoothing": 0, "balance": 0},
         _FINE_TUNING | {"steps": 200, "batch_size": 16, "smoothing": 0, "balance": 0, "ascent_steps": 5},
         caches=False,
@@ -59,13 +55,15 @@ _CLASSIFIER_TRAINING = {
 def _adversarial(small: dict[str, Any], **framework: Any) -> Recipe:
     large = {"steps": 500, "batch_size": 32, "learning_rate": 1e-5, "discriminator_widths": (1024, 1024)}
     common = {"weight_decay": 0, **framework}
-    return Recipe(Adda, config.Adversarial, {"steps": 3000, "batch_size": 128, **small, **common}, large | common)
+    gentle = {"learning_rate": 1e-3, "weight_decay": 0.02}  # the papers' source networks have little or no batch norm
+    return Recipe(
+        "adda:Adda", {"steps": 3000, "batch_size": 128, **small, **common}, large | common, small_source=gentle
+    )
 
 
 _CLASSIFIER_ADAPTING = {
     "default": Recipe(
-        SelfTraining,
-        config.SelfTraining,
+        "self_training:SelfTraining",
         {"steps": 2100},
         _FINE_TUNING | {"steps": 200, "fitted_teacher": True, "confidence": 0.7, "source_first": 0},
         augments=True,
@@ -75,6 +73,7 @@ _CLASSIFIER_ADAPTING = {
     "cycada": replace(
         _adversarial({"steps": 800, "learning_rate": 1e-4}, gate=0.6, reads="logits"),
         source="default",
+        small_source={},
         translates=True,
     ),
     "dann": _adversarial({"learning_rate": 1e-3, "discriminator_rate": 1e-3}, sharing="tied", loss="minimax"),
@@ -86,33 +85,32 @@ _BACKBONE = _SCENES | {"batch_size": 4, "learning_rate": 2e-3, "encoder_share": 
 _SCENE_CRITIC = {"discriminator_widths": (512, 256), "gate": 0.6, "gate_window": 100}
 
 
-def _for_scenes(method: Callable[..., Method], kind: type, steps: tuple[int, int], own: dict, **more: Any) -> Recipe:
+def _for_scenes(method: str, steps: tuple[int, int], own: dict, **more: Any) -> Recipe:
     """`steps` are for a network that is trained whole, and for a head alone."""
     own = own | {"steps": steps[0]}
     frozen = more.pop("frozen", {}) | {"steps": steps[1]}
-    return Recipe(method, kind, _SCENES | own, _BACKBONE | own, frozen=frozen, **more)
+    return Recipe(method, _SCENES | own, _BACKBONE | own, frozen=frozen, **more)
 
 
 def _aligning(loss: str) -> Recipe:
     """CyCADA's feature stage for GTA5."""
     framework = {"sharing": "tied", "reads": "logits", "loss": loss, "alignment": 0.1, "learning_rate": 2e-4}
-    return _for_scenes(Adda, config.Adversarial, (850, 450), _SCENE_CRITIC | framework, source="default")
+    return _for_scenes("adda:Adda", (850, 450), _SCENE_CRITIC | framework, source="default")
 
 
 MODEL_RECIPES = {
     "classifier": _CLASSIFIER_TRAINING,
     "segmenter": {
-        "default": _for_scenes(Supervised, config.Supervision, (1200, 600), {}, augments=True),
-        "plain": _for_scenes(Supervised, config.Supervision, (1200, 600), {"balance": 0}),
-        "mada": _for_scenes(Mada, config.Mada, (500, 200), {"ascent_steps": 5, "domain_images": 64}, caches=False),
+        "default": _for_scenes("supervised:Supervised", (1200, 600), {}, augments=True),
+        "plain": _for_scenes("supervised:Supervised", (1200, 600), {"balance": 0}),
+        "mada": _for_scenes("mada:Mada", (500, 200), {"ascent_steps": 5, "domain_images": 64}, caches=False),
     },
 }
 ADAPT_RECIPES = {
     "classifier": _CLASSIFIER_ADAPTING,
     "segmenter": {
         "default": _for_scenes(
-            MeanTeacher,
-            config.MeanTeacher,
+            "mean_teacher:MeanTeacher",
             (700, 450),
             {"discriminator_widths": (64, 64), "gate_window": 20, "balance": 0.5},
             frozen={"target_balance": 0.1, "balance": 0.4},
@@ -126,16 +124,22 @@ ADAPT_RECIPES = {
     },
 }
 
-_TRANSLATING: dict[str, dict[str, Any]] = {
-    "cyclegan": {},
-    "cycada": {"identity": 0, "semantic": 1},
+TRANSLATOR_RECIPES: dict[str, dict[str, Any]] = {
     "default": {"identity": 0, "cycle": 2, "semantic": 0.2, "regions": 10, "critic_norm": False, "pool": 0},
+    "cycada": {"identity": 0, "semantic": 1},
+    "cyclegan": {},
 }
+AUGMENT_RECIPES = "default", "mada"
 
 
-def translation_defaults(recipe: str, generator: GeneratorShape, small: bool, device: torch.device) -> dict[str, Any]:
+def names_in(recipes: dict[str, dict[str, Recipe]]) -> list[str]:
+    """For any task."""
+    return list({name: None for of_task in recipes.values() for name in of_task})
+
+
+def translation_defaults(recipe: str, generator: "GeneratorShape", small: bool, on_gpu: bool) -> dict[str, Any]:
     """The papers' generators get the papers' settings. Smaller ones have to learn in far fewer steps."""
-    settings, on_gpu = _TRANSLATING[recipe].copy(), device.type == "cuda"
+    settings = TRANSLATOR_RECIPES[recipe].copy()
     if generator.width < 64:
         settings |= {"learning_rate": 6e-4, "critic_rate": 6e-4, "critic_width": 32, "average_decay": 0.98}
         settings |= {"batch_size": 4, "crop": 128, "steps": 600}

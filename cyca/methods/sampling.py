@@ -7,18 +7,17 @@ import torch
 from torch import Tensor
 
 from cyca.devices import mixed_precision
-from cyca.methods.ascent import ascend
+from cyca.methods.ascent import Ascent, ascend
 from cyca.nets.autoencoders import AutoEncoder
 from cyca.nets.decoder import resized
 from cyca.nets.models import TaskModel
 from cyca.nets.pixels import conformed
 from cyca.tasks.base import Task
 from cyca.training.augmentation import augment
-from cyca.training.config import Ascent
 from cyca.training.dice import SeededDice
 
 # There are few copies, and the originals are trained on too. So nearly every copy is repainted, and few are hidden.
-SHARES = {"backdrop": 0.5, "texture": 0.65, "clutter": 0.5, "blur": 0.35, "cutout": 0.1}
+SHARES = {"backdrop": 0.7, "texture": 0.9, "clutter": 0.7, "blur": 0.5, "stroke": 0.4, "cutout": 0.1}
 
 
 @dataclass

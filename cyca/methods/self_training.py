@@ -4,15 +4,18 @@ Nothing here takes classes to be even, or even present. Wherever a method would 
 model itself predicts for the target.
 """
 
+from typing import Annotated
+
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from cyca.methods.adda import Adversary
+from cyca.methods.adda import Adversary, Alignment
 from cyca.methods.head_fitting import fit_head
 from cyca.methods.neighbours import cohesion, mutual_neighbours
 from cyca.nets.models import TaskModel
-from cyca.training.config import SelfTraining as Settings
+from cyca.training.config import Positive, Share, Weight
 from cyca.training.feeds import Feed, View
 from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, adam, model_groups
 
@@ -20,7 +23,21 @@ STEPS_PER_SURVEY = 100
 SURVEYED = 2048
 
 
+class SelfTrainingSettings(Alignment, frozen=True):
+    alignment: Weight = 0.1
+    discriminator_widths: tuple[Annotated[int, Field(ge=1, le=8192)], ...] = Field(
+        default=(256, 256), min_length=1, max_length=8
+    )
+    discriminator_rate: Positive = 1e-3
+    information: Weight = 0.3
+    consistency: Weight = 1.0
+    confidence: Share = 0.9
+    source_first: Share = 0.1  # of the run: how long a model that fails under augmentation learns the source alone
+    fitted_teacher: bool = False  # guess with a head that is fitted in closed form, and end with one
+
+
 class SelfTraining(Method):
+    Settings = SelfTrainingSettings
     waits: Tensor
     present: Tensor
     thresholds: Tensor
@@ -29,7 +46,7 @@ class SelfTraining(Method):
     teacher_weight: Tensor
     teacher_bias: Tensor
 
-    def __init__(self, model: TaskModel, source: Feed, target: Feed, settings: Settings) -> None:
+    def __init__(self, model: TaskModel, source: Feed, target: Feed, settings: SelfTrainingSettings) -> None:
         super().__init__()
         self.model, self.source, self.target, self.settings = model, source, target, settings
         features, logits, _ = source.read(model, torch.arange(1))

@@ -8,14 +8,13 @@ from torch.nn import functional as F
 
 from cyca.data.sets import ImageSet, as_unit
 from cyca.devices import mixed_precision
-from cyca.methods.supervised import Supervised
+from cyca.methods.supervised import Supervised, Supervision
 from cyca.nets.models import TaskModel
+from cyca.ranks import Ranks
 from cyca.tasks.classification import Classification
 from cyca.training.augmentation import FAMILIES, FOR_PRETRAINED, augment
-from cyca.training.config import Supervision
 from cyca.training.feeds import Feed, View
 from cyca.training.loop import Budget, Stage, seed_of, train
-from cyca.training.ranks import Ranks
 
 PROBE_STEPS = 200
 MOST_CLASSES = 40

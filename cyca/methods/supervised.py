@@ -3,14 +3,21 @@
 import torch
 from torch import Tensor
 
-from cyca.methods.ascent import ascend
+from cyca.methods.ascent import Ascent, ascend
 from cyca.nets.models import TaskModel
-from cyca.training.config import Ascent, Supervision
+from cyca.training.config import Optimisation, Positive, Share
 from cyca.training.feeds import Feed
 from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, adam, model_groups
 
 
+class Supervision(Optimisation, frozen=True):
+    ascent_share: Share = 0.0  # of each batch, that takes a step of ascent after its random style
+    ascent_levels: Positive = 2.0
+
+
 class Supervised(Method):
+    Settings = Supervision
+
     def __init__(self, model: TaskModel, source: Feed, settings: Supervision) -> None:
         super().__init__()
         self.model, self.source, self.settings = model, source, settings

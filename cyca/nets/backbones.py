@@ -98,6 +98,11 @@ def build_network(
 
         if weights:
             raise UsageError("--arch: pretrained backbones come from timm. Drop 'torchvision:' from the name.")
+        # Its other models download a backbone unless they are told not to.
+        if "weights_backbone" not in options and architecture.name not in torchvision.models.list_models(
+            torchvision.models
+        ):
+            raise UsageError(f"--arch: {architecture} is no classifier. Choose another.")
         return torchvision.models.get_model(architecture.name, num_classes=classes, **options)
     import timm
 

@@ -57,6 +57,11 @@ class Feed:
     def __len__(self) -> int:
         return len(self.members)
 
+    @property
+    def of_scenes(self) -> bool:
+        """Whether labels are masks. Scenes are never trained on as they are stored."""
+        return self.training_view != "clean"
+
     def sample(self, most: int) -> Tensor:
         """Random positions, with every class among them where the images have labels."""
         if len(self) <= most:
@@ -159,9 +164,7 @@ class CachedFeed(Feed):
 
     def take(self, positions: Tensor, view: View) -> tuple[Tensor, Tensor]:
         if view == "strong" and self.views > 1:  # a scene's strong views are close-ups, so its whole frame counts too
-            positions = positions + len(self) * torch.randint(
-                int(self.training_view == "clean"), self.views, positions.shape
-            )
+            positions = positions + len(self) * torch.randint(int(not self.of_scenes), self.views, positions.shape)
         return self._stores[0][positions], self._stores[1][positions]
 
     def prepare(self, x: Tensor, labels: Tensor, view: View) -> tuple[Tensor, Tensor]:
@@ -175,7 +178,7 @@ def _rows_like(part: Tensor, count: int) -> Tensor:
 
 def cached(feeds: list[Feed], seed: int) -> list[Feed]:
     """On a CPU, the frozen layers would be most of each step, so their output is cached."""
-    model, scenes = feeds[0].model, feeds[0].training_view != "clean"
+    model, scenes = feeds[0].model, feeds[0].of_scenes
     if not model.frozen_macs or feeds[0].device.type == "cuda":
         return feeds
     fitting = CACHE_BYTES // (2 * model.early(model.example(1)).numel() + scenes * math.prod(model.preprocessing.size))

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from cyca.devices import keep_freed_memory
-from cyca.errors import CycaError
+from cyca.errors import CycaError, is_out_of_memory
 from cyca.progress import progress as progress_bar
+from cyca.ranks import Ranks
 from cyca.training.method import Method
-from cyca.training.ranks import Ranks
 from cyca.training.state import Position, load_state, save_state
 from cyca.training.stepper import Stepper
 
@@ -84,7 +84,15 @@ def train(method: Method, stage: Stage) -> Position:
             method.prepare(position.step, used)
             torch.default_generator.manual_seed(random.initial_seed() + 1 + ranks.rank)
             _set_rates(method, method.rate_at(budget.used(position, since_origin=True)))
-            recorder.add(stepper.step(method.fetch(draw), used))
+            try:
+                recorder.add(stepper.step(method.fetch(draw), used))
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                raise CycaError(
+                    f"Out of memory at step {position.step + 1} of the {stage.name} stage. Free some memory and run "
+                    "the command again, or lower batch_size in --config."
+                ) from None
             position.step += 1
             position.seconds = time.monotonic() - started
             if ranks.count > 1:  # clocks and batch-norm statistics differ between ranks

@@ -3,9 +3,10 @@
 import copy
 import math
 from collections.abc import Iterable
-from typing import Generic, Protocol, TypeVar
+from typing import ClassVar, Generic, Protocol, TypeVar
 
 import torch
+from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -33,6 +34,7 @@ class Draw(Protocol):
 class Method(nn.Module):
     """Networks, their optimisers, and a step. All that changes is a parameter or a buffer, so that it is saved."""
 
+    Settings: ClassVar[type[BaseModel]]  # what --config may set, for a method that a recipe names
     optimisers: list[Optimizer]
 
     def __init__(self) -> None:

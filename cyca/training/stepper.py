@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 
 from cyca.devices import mixed_precision
 from cyca.errors import explain
+from cyca.ranks import Ranks
 from cyca.training.method import Batch, Losses, Method
-from cyca.training.ranks import Ranks
 
 log = logging.getLogger(__name__)
 EAGER_STEPS = 3  # let cuDNN choose its kernels and the optimisers make their state before recording

@@ -2,8 +2,9 @@
 
 import logging
 import threading
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack, get_args
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -16,12 +17,12 @@ from cyca.files import as_path, write_whole
 from cyca.inference.restyler import Restyler
 from cyca.methods.guard import judge
 from cyca.methods.head_fitting import refit_head
-from cyca.methods.recipes import ADAPT_RECIPES, MODEL_RECIPES, Recipe
+from cyca.methods.recipes import ADAPT_RECIPES, MODEL_RECIPES, Recipe, names_in
 from cyca.nets.backbones import DEFAULT_BACKBONE
 from cyca.nets.models import TaskModel
 from cyca.reports import page
 from cyca.reports.adaptation import adaptation_sections
-from cyca.settings import AdaptRecipe, PathLike
+from cyca.settings import PathLike
 from cyca.training.config import Optimisation
 from cyca.training.feeds import Feed
 from cyca.training.loop import Budget, Stage, seed_of
@@ -40,9 +41,9 @@ SOURCE_SHARE = 0.3  # of the budget, when there is no --ckpt
 
 def adapt(src: Sources, tgt: PathLike, out: PathLike, **options: Unpack[TrainingOptions]) -> dict[str, Any]:
     """Adapt a model, and return the summary that `--json` prints. `options` are the command's."""
-    plan = make_plan(out, options, get_args(AdaptRecipe))
+    plan = make_plan(out, options, names_in(ADAPT_RECIPES))
     general, bench = plan.general, open_bench(plan, src)
-    recipe = ADAPT_RECIPES[bench.kind][general.recipe]
+    recipe = bench.recipe_in(ADAPT_RECIPES)
     layout = select(as_path(tgt), exclude=options.get("exclude", ()), option="--tgt")
     targets, digest = by_content([bench.target_part(layout)], "--tgt")
     with bench.open_run("adapt", **{"--tgt": digest}) as run:
@@ -50,12 +51,13 @@ def adapt(src: Sources, tgt: PathLike, out: PathLike, **options: Unpack[Training
             return run.summary if bench.ranks.leads else {}
         bench.load(head_may_do=general.recipe == "default")
         source_recipe, trains_source = MODEL_RECIPES[bench.kind][recipe.source], "ckpt" not in bench.files
+        source_recipe = replace(source_recipe, small=source_recipe.small | recipe.small_source)
         settings, source_settings = bench.settings(recipe, plan.method), bench.settings(source_recipe, plan.source)
         images = bench.source_images(), bench.read(targets)
         steps = max(settings.steps, len(bench.items) // settings.batch_size * (bench.kind == "segmenter"))
         default_steps = round(steps * (4 if recipe.translates else 1) / (1 - SOURCE_SHARE * trains_source))
         if options.get("dry_run"):
-            return bench.dry_run(settings, default_steps) | {"target_images": len(targets)}
+            return run.on_leader_alone(lambda: bench.dry_run(settings, default_steps) | {"target_images": len(targets)})
         run.begin(default_steps, options.get("tensorboard", False))
         families = bench.families(run, images[0], recipe, *[source_recipe] * (trains_source or recipe.translates))
         source, target = bench.feeds(images, families)

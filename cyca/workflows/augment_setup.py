@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import filelock
 import torch
 
 from cyca.checkpoints.format import ModelCheckpoint, load_own_model
@@ -19,16 +18,16 @@ from cyca.data.layout import Item, Layout
 from cyca.data.masks import Masks, has_masks
 from cyca.data.sets import as_unit, in_threads, refuse
 from cyca.errors import CycaError
-from cyca.files import digest_of_bytes, digest_of_file, write_whole
-from cyca.methods.ascent import fit_autoencoder
+from cyca.files import digest_of_bytes, digest_of_file, locked, write_whole
+from cyca.methods.ascent import Ascent, fit_autoencoder
 from cyca.methods.sampling import Sampler
 from cyca.nets.autoencoders import AutoEncoder
 from cyca.nets.folding import fold_batch_norms
 from cyca.nets.pixels import conformed
+from cyca.ranks import Ranks
 from cyca.tasks.classification import Classification
 from cyca.tasks.segmentation import Segmentation
 from cyca.training.augmentation import IN_PLACE
-from cyca.training.config import Ascent
 from cyca.training.loop import seed_of
 from cyca.workflows.benches import bench_for
 from cyca.workflows.plans import Plan
@@ -41,15 +40,15 @@ BANK_IMAGES, FITTED_VALUES = 64, 2**23
 
 
 def sampler_for(
-    plan: Plan, src: Path, layout: Layout, settings: Ascent, strength: float, copies: int, device: torch.device
+    plan: Plan, src: Path, layout: Layout, settings: Ascent, strength: float, copies: int
 ) -> tuple[Sampler, ModelCheckpoint, str]:
     """`plan.out` is the side folder. Also returns the model, and a digest of all that decides the samples."""
     side, given, mada = plan.out, plan.options.get("ckpt"), plan.general.recipe == "mada"
+    device = plan.ranks.device
     file, model_file = side / "setup.safetensors", side / "model.safetensors"
     source = digest_of_file(given) if given else [plan.general.steps, plan.general.time]
     identity = json.loads(json.dumps(plan.identity("augment") | {"--ckpt": source, "--strength": strength}))
-    side.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(side / "setup.lock"):  # shards wait for the first
+    with locked(side / "setup.lock"):  # shards wait for the first
         tensors, notes = _read(file)
         if changed := [name for name in identity if notes and notes["identity"].get(name) != identity[name]]:
             if not plan.options.get("overwrite"):
@@ -128,7 +127,10 @@ def _work_out(plan: Plan, src: Path, layout: Layout, model_file: Path) -> tuple[
         None if plan.seconds else SOURCE_STEPS["segmenter" if has_masks(layout) else "classifier"]
     )
     own = general.model_copy(update={"recipe": "plain", "steps": steps, "augmentations": None})
-    inner = replace(plan, out=model_file, general=own, method={}, options=plan.options | {"overwrite": True})
+    alone = Ranks(plan.ranks.device)  # other ranks wait for the lock, as shards do
+    inner = replace(
+        plan, out=model_file, general=own, method={}, options=plan.options | {"overwrite": True}, ranks=alone
+    )
     bench = bench_for(inner, [(src, layout)])
     if trains:
         log.info("Training a source model first, since there is no --ckpt.")

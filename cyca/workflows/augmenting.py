@@ -1,37 +1,35 @@
 """`cyca augment`: adversarial domain samples as ordinary files."""
 
-import json
 import logging
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Unpack, get_args
+from typing import Any, Unpack
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cyca.checkpoints.format import ModelCard, SegmenterCard
-from cyca.data.images import Picture, check_levels, decode, encode, read_file, read_picture
+from cyca.data.images import Picture, check_levels, decode, encode, read_file
 from cyca.data.labels import class_indices, labelled_items
 from cyca.data.layout import Item, Layout
 from cyca.data.legends import find_class_list
 from cyca.data.masks import Masks, has_masks, one_split
 from cyca.data.outputs import SIDE_FOLDER, OutputFolder
 from cyca.data.selection import FilesFrom, select
-from cyca.devices import choose_device, keep_freed_memory
-from cyca.errors import CycaError, UsageError
-from cyca.files import as_path, digest_of_bytes, digest_of_file, write_whole
+from cyca.devices import keep_freed_memory
+from cyca.errors import UsageError
+from cyca.files import as_path, digest_of_bytes, digest_of_file
 from cyca.inference.pipeline import Loaded
-from cyca.methods.recipes import ascent_defaults
+from cyca.methods.ascent import Ascent
+from cyca.methods.recipes import AUGMENT_RECIPES, ascent_defaults
 from cyca.methods.sampling import Sampler
 from cyca.nets.pixels import FULL_RANGE, conformed, from_signed, to_signed
-from cyca.reports.translation import as_png, sheet
-from cyca.settings import MAX_COPIES, AugmentRecipe, PathLike, parse_shard
+from cyca.settings import MAX_COPIES, PathLike, parse_shard
 from cyca.tasks.segmentation import sampled
-from cyca.training.config import Ascent
 from cyca.training.loop import seed_of
+from cyca.workflows.augment_manifest import describe_samples
 from cyca.workflows.augment_setup import sampler_for
 from cyca.workflows.folders import (
     Job,
@@ -48,7 +46,6 @@ from cyca.workflows.plans import TrainingOptions, checked, make_plan
 log = logging.getLogger(__name__)
 BATCH_PIXELS = {"cpu": 2**17, "mps": 2**19, "cuda": 2**21}
 BATCH_SIZES = 257, 103, 31, 7, 1  # primes, so that every Nth image still fills a batch's rows evenly
-SHEET_SOURCES, SHEET_COPIES = 16, 5
 
 
 def augment(
@@ -67,16 +64,11 @@ def augment(
     """Write `copies` samples of each labelled image. An image that fails is listed in the summary's `failed`."""
     if not 1 <= copies <= MAX_COPIES or not 0 < strength <= 3:
         raise UsageError(f"--copies is from 1 to {MAX_COPIES}, and --strength is over 0 and up to 3.")
-    src, out, part, device = (
-        as_path(src),
-        as_path(out),
-        parse_shard(shard),
-        choose_device(options.get("device", "auto")),
-    )
+    src, out, part = as_path(src), as_path(out), parse_shard(shard)
     check_output_folder(out, src)
     if options.get("ckpt"):
         options["ckpt"] = as_path(str(options["ckpt"]))
-    plan = make_plan(out / SIDE_FOLDER, options, get_args(AugmentRecipe), folder=True)
+    plan = make_plan(out / SIDE_FOLDER, options, AUGMENT_RECIPES, folder=True)
     settings = checked(Ascent, ascent_defaults(plan.general.recipe, strength) | plan.method)
     exclude = options.get("exclude", ())
     whole = _labelled(select(src, exclude=exclude, without=out), src)
@@ -84,7 +76,7 @@ def augment(
         {item.path for item in select(src, files_from, include, exclude, out).items} if files_from or include else None
     )
     layout = replace(whole, items=[item for item in whole.items if wanted is None or item.path in wanted])
-    sampler, checkpoint, fingerprint = sampler_for(plan, src, whole, settings, strength, copies, device)
+    sampler, checkpoint, fingerprint = sampler_for(plan, src, whole, settings, strength, copies)
     log.info("Styles in use: %s.", ", ".join(sampler.families) or "none, only the ascent")
 
     label_of, problems = _labels(whole, checkpoint.card)
@@ -113,17 +105,19 @@ def augment(
     keep_freed_memory()
     summary = write_folder(
         layout,
-        list(jobs),
+        jobs,
         OutputFolder(out, inputs),
         lambda publish: _Augmenting(sampler, checkpoint.card, label_of, plan.general.seed, publish),
         label="Augmenting",
         shard=part,
+        ranks=plan.ranks,
         overwrite=options.get("overwrite", False),
         on_record=on_record,
         carried=_carried(layout, relatives, originals),
         made=_table_for(layout, copies, originals),
     )
-    _describe(out, checkpoint.card)
+    if plan.ranks.leads:
+        describe_samples(out, checkpoint.card)
     log_summary(summary)
     log.info("Look at %s. Each sample's source and losses are in manifest.jsonl beside it.", plan.out / "sheet.png")
     return summary
@@ -261,29 +255,3 @@ class _Augmenting:
         job.facts = {"src": job.item.path} | context.facts
         self.publish(job, context.digest, content)
         return context.facts
-
-
-def _describe(out: Path, card: ModelCard) -> None:
-    """The manifest and the contact sheet, of what all runs and shards have written so far."""
-    made = OutputFolder(out, ()).facts()
-    if not made:
-        return
-    side, lines = out / SIDE_FOLDER, [json.dumps({"out": name} | facts) + "\n" for name, facts in made.items()]
-    manifest = "".join(lines).encode()
-    if (side / "sheet.png").exists() and (side / "manifest.jsonl").read_bytes() == manifest:
-        return
-    columns: dict[str, list[str]] = {}
-    for name, facts in made.items():
-        columns.setdefault(str(facts["src"]), [str(facts["src"])]).append(str(out / name))
-    whole = [paths[: SHEET_COPIES + 1] for paths in columns.values() if os.path.isfile(paths[0])]
-    shown = whole[:: -(-len(whole) // SHEET_SOURCES)] if whole else []
-    write_whole(side / "manifest.jsonl", manifest)
-    try:
-        rows = [
-            [card.preprocessing.to_unit(torch.from_numpy(read_picture(path).pixels)[None]) for path in row]
-            for row in zip(*shown, strict=False)
-        ]
-    except CycaError:  # a source that has gone bad since, and has been reported
-        return
-    if rows:
-        write_whole(side / "sheet.png", as_png(sheet([torch.cat(row) for row in rows])))

@@ -8,6 +8,7 @@ from typing import Any
 from cyca.data.drawings import draw_domains
 from cyca.errors import UsageError
 from cyca.files import as_path
+from cyca.ranks import Ranks
 from cyca.settings import PathLike
 from cyca.workflows.adapting import adapt
 from cyca.workflows.augmenting import augment
@@ -24,7 +25,9 @@ STEPS = {"train": 300, "adapt": 500, "translator": 250}
 def demo(out: PathLike = "cyca-demo", *, device: str = "auto", overwrite: bool = False) -> dict[str, Any]:
     """Return what `--json` prints: the accuracy before and after, the files made, and the commands that made them."""
     folder = as_path(out)
-    if folder.exists() and not (folder / "pictures/.drawn").exists() and (not folder.is_dir() or any(folder.iterdir())):
+    Ranks.join(device).refuse_sharing("The demo")
+    holds_files = folder.is_file() or any(path.is_file() for path in folder.rglob("[!.]*"))
+    if holds_files and not (folder / "pictures/.drawn").exists():
         raise UsageError(f"--out: {folder} holds other files. Choose a new folder.")
     commands = []
 

@@ -11,11 +11,11 @@ from cyca.data.labels import class_indices, class_names, labelled_items
 from cyca.data.layout import Item
 from cyca.data.masks import Masks, has_masks, one_split
 from cyca.data.selection import FilesFrom, select
-from cyca.devices import choose_device
 from cyca.errors import CycaError, UsageError
 from cyca.files import as_path
 from cyca.inference.predictors import OnnxPredictor, Predictor, predictor_for
-from cyca.settings import PathLike, Precision, Windows, parse_shard
+from cyca.ranks import Ranks
+from cyca.settings import PathLike, Precision, Shard, Windows, parse_shard
 from cyca.tasks.base import Task, confusion_matrix
 from cyca.tasks.classification import Classification
 from cyca.tasks.segmentation import Segmentation, sampled
@@ -45,7 +45,7 @@ def evaluate(
     **hints: Unpack[Hints],
 ) -> dict[str, Any]:
     """Score a model or judge a generator, and return what `--json` prints. `failed` counts unreadable images."""
-    part, chosen, ckpt, src = parse_shard(shard), choose_device(device), as_path(ckpt), as_path(src)
+    part, ranks, ckpt, src = parse_shard(shard), Ranks.join(device), as_path(ckpt), as_path(src)
     layout, ignored = select(src, files_from, include, exclude), list(map(str, ignore))
     exported, kind = OnnxPredictor(ckpt) if ckpt.suffix.lower() == ".onnx" else None, kind_of(ckpt)
     if kind == "generator":
@@ -53,11 +53,11 @@ def evaluate(
             raise UsageError(f"{ckpt} is a generator. Name images in the wanted style with --tgt.")
         return judge_generator(
             load_generator(ckpt, key, None, range),
-            layout.items[part.number :: part.total],
+            part.of(layout.items),
             select(as_path(tgt), exclude=exclude, option="--tgt").items,
             None if labeler is None else as_path(labeler),
             True if weights is None else as_path(weights),
-            chosen,
+            ranks,
             precision,
         )
     if tgt or labeler or weights:
@@ -69,9 +69,9 @@ def evaluate(
         if told and hints.get("classes") is None:
             hints["classes"] = sorted(class_names(items))
         predictor = exported or predictor_for(
-            load_model(ckpt, None if told else items, key=key, range=range, **hints), chosen, precision
+            load_model(ckpt, None if told else items, key=key, range=range, **hints), ranks.device, precision
         )
-        return _score_classes(items[part.number :: part.total], predictor)
+        return _score_classes(items, predictor, part, ranks)
     if not has_masks(layout):
         raise UsageError(f"--src: {src} has no masks to score a segmenter on. Name a folder with images/ and masks/.")
     masks = Masks([one_split(layout, "--src", "val", "test")])
@@ -81,34 +81,44 @@ def evaluate(
     else:
         assert isinstance(exported.card, SegmenterCard)
         masks.interpret([*exported.card.ignore, *ignored], exported.card.classes).check()
-    predictor = exported or predictor_for(checkpoint, chosen, precision, windows)
-    return _score_masks(masks.items[part.number :: part.total], masks, predictor)
+    predictor = exported or predictor_for(checkpoint, ranks.device, precision, windows)
+    return _score_masks(masks, predictor, part, ranks)
 
 
-def _score_classes(items: list[Item], predictor: Predictor) -> dict[str, Any]:
+def _score_classes(items: list[Item], predictor: Predictor, part: Shard, ranks: Ranks) -> dict[str, Any]:
     truths = dict(zip(items, class_indices(items, predictor.card.classes), strict=True))
-    return _score(items, predictor, Classification(), lambda item, shares: ((truths[item], shares.argmax()), 1))
+
+    def compare(item: Item, shares: np.ndarray) -> tuple[object, int]:
+        return (truths[item], shares.argmax()), 1
+
+    return _score(items, predictor, Classification(), compare, part, ranks)
 
 
-def _score_masks(items: list[Item], masks: Masks, predictor: Predictor) -> dict[str, Any]:
+def _score_masks(masks: Masks, predictor: Predictor, part: Shard, ranks: Ranks) -> dict[str, Any]:
     def compare(item: Item, mask: np.ndarray) -> tuple[object, np.ndarray]:
         truth, answer = torch.from_numpy(masks.read(item))[None], torch.from_numpy(mask)[None]
         answer = answer if answer.shape == truth.shape else sampled(answer, truth.shape[1:])
         return ..., confusion_matrix(truth, answer, len(masks.classes))
 
-    return _score(items, predictor, Segmentation(), compare)
+    return _score(masks.items, predictor, Segmentation(), compare, part, ranks)
 
 
-def _score(items: list[Item], predictor: Predictor, task: Task, compare: Any) -> dict[str, Any]:
+def _score(
+    items: list[Item], predictor: Predictor, task: Task, compare: Any, part: Shard, ranks: Ranks
+) -> dict[str, Any]:
     """`compare` says where in the confusion matrix an image adds what."""
     classes, summary = predictor.card.classes, Summary(None)
+    own = ranks.part_of(part, [item.relative for item in items]).of(items)
     confusion = np.zeros((len(classes), len(classes)), np.int64)
-    for item, outcome in answers(items, predictor, compare):
+    for item, outcome in answers(own, predictor, compare):
         if isinstance(outcome, CycaError):
             summary.fail(item.path, outcome, lambda record: None)
         else:
             confusion[outcome[0]] += outcome[1]
+    confusion, summary = np.sum(ranks.gather(confusion), 0), summary.merged(ranks)
+    if not ranks.leads:
+        return {}
     if not confusion.any():
         raise CycaError("--src: no image could be scored.")
-    counts = {"images": len(items) - len(summary.failed), "failed": len(summary.failed)}
+    counts = {"images": len(part.of(items)) - len(summary.failed), "failed": len(summary.failed)}
     return task.scores(confusion, classes) | counts | {"classes": classes, "confusion": confusion.tolist()}

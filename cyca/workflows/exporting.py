@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -103,6 +104,8 @@ def _export_onnx(
     onnx.helper.set_model_props(model, described | graph.metadata)
     content = model.SerializeToString()
     difference = onnx_files.largest_difference(content, graph.module, graph.checks)
+    if os.path.lexists(out) and not overwrite:
+        raise CycaError(f"--out: another run has just written {out}. Run the command again to check it.")
     write_whole(out, content)
     log.info(
         "Wrote %s. Its largest difference from PyTorch, at %d shapes, is %.3g.", out, len(graph.checks), difference

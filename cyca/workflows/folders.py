@@ -15,6 +15,7 @@ from cyca.errors import CycaError, UsageError, explain
 from cyca.files import digest_of_bytes, digest_of_file
 from cyca.inference.pipeline import Stages, stream
 from cyca.progress import progress
+from cyca.ranks import Ranks
 from cyca.settings import Shard
 
 log = logging.getLogger(__name__)
@@ -36,9 +37,18 @@ class Job:
     settings: str
     stamp: str = ""
     done: bool = False
-    error: str | None = None
+    error: str | None = None  # what is wrong with the input
+    refusal: str | None = None  # or with the output's place
     more: Sequence["Job"] = ()  # further files that are made with this one
     facts: Record | None = None
+
+    @property
+    def problem(self) -> str | None:
+        return self.error or self.refusal
+
+    @property
+    def is_pending(self) -> bool:
+        return not self.done and self.problem is None
 
 
 @dataclass
@@ -56,6 +66,17 @@ class Summary:
         self.failed.append((src, str(reason)))
         on_record({"src": src, "error": str(reason)})
 
+    def merged(self, ranks: Ranks) -> "Summary":
+        """The first rank gets the whole job's, and the others an empty one.
+
+        torchrun stops every process once one has failed, so a bad image may fail only the first, and only at the end.
+        """
+        parts, whole = ranks.gather(self), Summary(self.out, seconds=self.seconds)
+        for part in parts * ranks.leads:
+            for name in "written", "already_done", "carried_over", "failed", "records":
+                setattr(whole, name, getattr(whole, name) + getattr(part, name))
+        return whole
+
 
 def check_output_folder(out: Path, src: Path | None) -> None:
     if out.exists() and not out.is_dir():
@@ -70,12 +91,13 @@ def check_output_folder(out: Path, src: Path | None) -> None:
 
 def write_folder(
     layout: Layout,
-    jobs: list[Job],
+    jobs: Sequence[Job],
     outputs: OutputFolder,
     stages_for: Callable[[Publish], Stages],
     *,
     label: str,
     shard: Shard,
+    ranks: Ranks,
     overwrite: bool,
     on_record: OnRecord,
     carried: Sequence[Item] = (),
@@ -84,47 +106,54 @@ def write_folder(
     """Do a shard's unfinished jobs, copy the `carried` files, and write the `made` ones beside them."""
     start, summary = time.monotonic(), Summary(outputs.root)
     contents = dict(made)
-    extras = [Job(item, item.relative, COPIED) for item in carried]
-    extras += [Job(item, item.relative, digest_of_bytes(content)) for item, content in made]
+    extras: Sequence[Job] = [
+        *(Job(item, item.relative, COPIED) for item in carried),
+        *(Job(item, item.relative, digest_of_bytes(content)) for item, content in made),
+    ]
     _refuse_clashes([*jobs, *(other for job in jobs for other in job.more), *extras])
-    jobs, extras = jobs[shard.number :: shard.total], extras[shard.number :: shard.total]
-    _plan(jobs, outputs, overwrite, redo_ours=overwrite)
-    _plan(extras, outputs, overwrite, redo_ours=True)
-    for src, reason in layout.unreadable:
-        summary.fail(src, reason, on_record)
-    pending = [job for job in jobs if not job.done and job.error is None]
-    copies = [job for job in extras if not job.done and job.error is None]
+    shard = ranks.part_of(shard, [job.target for job in jobs])
+    jobs, extras = shard.of(jobs), shard.of(extras)
+
+    def plan() -> bool:
+        """Whether there is anything to write."""
+        _plan(jobs, outputs, overwrite, redo_ours=overwrite)
+        _plan(extras, outputs, overwrite, redo_ours=True)
+        return any(job.is_pending for job in (*jobs, *extras))
 
     with contextlib.ExitStack() as stack:
-        write = stack.enter_context(outputs.writing()) if pending or copies else None
-
+        write, has_work, overtaken = None, plan(), outputs.catch_up()
+        if has_work or (overtaken and not all(job.done for job in (*jobs, *extras))):
+            write = stack.enter_context(outputs.writing([job.target for job in jobs if not job.done]))
+            if outputs.catch_up() or overtaken:  # another run has written since the plan was made
+                plan()
         publish = functools.partial(_publish, write, outputs)
-        for job in copies:
+        for src, reason in shard.of(layout.unreadable):
+            summary.fail(src, reason, on_record)
+        for job in extras:
             try:
-                publish(job, digest_of_file(job.item.path), contents.get(job.item, Path(job.item.path)))
-                summary.carried_over += 1
+                if job.is_pending:
+                    publish(job, digest_of_file(job.item.path), contents.get(job.item, Path(job.item.path)))
+                    summary.carried_over += 1
             except (CycaError, FileNotFoundError, PermissionError) as error:
                 job.error = explain(error)
-        for job in extras:
-            if job.error:
-                summary.fail(job.item.path, job.error, on_record)
+            if job.problem:
+                summary.fail(job.item.path, job.problem, on_record)
+        pending = [job for job in jobs if job.is_pending]
         outcomes: Iterator = (
             stack.enter_context(contextlib.closing(stream(pending, stages_for(publish)))) if pending else iter(())
         )
-        advance = stack.enter_context(progress(label, len(jobs), len(jobs) - len(pending)))
-        finished = len(jobs) - len(pending)
+        advance = stack.enter_context(progress(label, len(jobs), finished := len(jobs) - len(pending)))
         for job in jobs:
-            outcome: object = job.error or (outputs.facts_of(job.target) if job.done else next(outcomes)[1])
+            outcome: object = job.problem or (outputs.facts_of(job.target) if job.done else next(outcomes)[1])
             if isinstance(outcome, dict):
                 summary.already_done += job.done
                 summary.written += not job.done
                 on_record({"src": "", "out": outputs.path(job.target), **outcome} | {"src": job.item.path})
             else:
                 summary.fail(job.item.path, outcome, on_record)
-            finished += not job.done and job.error is None
-            advance(finished)
+            advance(finished := finished + job.is_pending)
     summary.seconds = time.monotonic() - start
-    return summary
+    return summary.merged(ranks)
 
 
 def _publish(
@@ -135,7 +164,7 @@ def _publish(
         write(job.target, Origin(job.settings, job.stamp, digest, job.facts), content)
     except OSError as error:
         path = outputs.path(job.target)
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):  # no later file would fare better
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):  # no later file would fare better
             raise OSError(error.errno, f"{error.strerror}. Make room and run the command again.", path) from None
         raise CycaError(f"cannot write {path}: {error.strerror}.") from None
 
@@ -159,11 +188,11 @@ def _plan(jobs: Sequence[Job], outputs: OutputFolder, overwrite: bool, redo_ours
                 f"--out: {outputs.path(job.target)} was made with another checkpoint or other settings. "
                 "Choose another --out, or add --overwrite to redo it."
             )
-        if state is State.INPUT or (state is State.FOREIGN and not overwrite):
-            job.error = job.error or _REFUSALS[state].format(outputs.path(job.target))
+        refused = state is State.INPUT or (state is State.FOREIGN and not overwrite)
+        job.refusal = _REFUSALS[state].format(outputs.path(job.target)) if refused else None
         _plan(job.more, outputs, overwrite, redo_ours)
         for other in job.more:
-            job.done, job.error = job.done and other.done, job.error or other.error
+            job.done, job.refusal = job.done and other.done, job.refusal or other.problem
 
 
 def log_summary(summary: Summary) -> None:

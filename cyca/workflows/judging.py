@@ -1,5 +1,6 @@
 """Judging a generator: `eval` with one as its --ckpt, and `translate --labeler`."""
 
+from collections import ChainMap, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,17 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cyca.checkpoints.format import GeneratorCheckpoint, kind_of
+from cyca.checkpoints.format import GeneratorCheckpoint
 from cyca.data.images import check_levels, read_picture
 from cyca.data.layout import Item
 from cyca.data.sets import in_threads, survey
-from cyca.errors import CycaError, UsageError
-from cyca.inference.predictors import OnnxPredictor, predictor_for
+from cyca.errors import CycaError
+from cyca.inference.predictors import OnnxPredictor, Predictor, predictor_for
 from cyca.inference.restyler import Restyler
 from cyca.nets.pixels import FULL_RANGE, Range, from_signed, to_signed
 from cyca.progress import progress
+from cyca.ranks import Ranks
+from cyca.settings import Shard
 from cyca.workflows.folders import Summary
-from cyca.workflows.loading import load_model, load_segmenter
+from cyca.workflows.loading import load_labeler
 
 MOST_JUDGED = 500
 
@@ -27,13 +30,11 @@ class LabelCheck:
     """The share of a frozen model's answers, for an image or for its pixels, that translation leaves alone."""
 
     def __init__(self, path: Path, items: Sequence[Item], device: torch.device) -> None:
-        if (kind := kind_of(path)) == "generator":
-            raise UsageError(f"--labeler: {path} is a generator. Name a classifier or a segmenter.")
-        if path.suffix.lower() == ".onnx":
-            self.predictor: Any = OnnxPredictor(path)
-        else:
-            checkpoint = load_segmenter(path, items) if kind == "segmenter" else load_model(path, None)
-            self.predictor = predictor_for(checkpoint, device, "auto")
+        self.predictor: Predictor = (
+            OnnxPredictor(path)
+            if path.suffix.lower() == ".onnx"
+            else predictor_for(load_labeler(path, items), device, "auto")
+        )
 
     def __call__(self, before: np.ndarray, after: np.ndarray) -> float:
         results = [self.predictor.run(torch.from_numpy(self.predictor.prepare(one))[None]) for one in (before, after)]
@@ -54,48 +55,57 @@ def judge_generator(
     targets: Sequence[Item],
     labeler: Path | None,
     weights: bool | Path,
-    device: torch.device,
+    ranks: Ranks,
     precision: str,
 ) -> dict[str, Any]:
     from cyca.inference.style_distance import Styles, kernel_distance
     from cyca.methods.translation_checks import structure_kept
 
-    sources, targets = (items[:: -(-len(items) // MOST_JUDGED)] for items in (sources, targets))
+    sources, targets = (items[:: max(-(-len(items) // MOST_JUDGED), 1)] for items in (sources, targets))
     (size, levels), (target_size, target_levels) = survey(sources), survey(targets)
-    intensities, failures = checkpoint.card.preprocessing, Summary(None)
+    intensities, failures, device = checkpoint.card.preprocessing, Summary(None), ranks.device
     styles, restyler = (
         Styles(min(*size, *target_size), weights, device),
         Restyler(checkpoint.network, device, precision),
     )
     check = None if labeler is None else LabelCheck(labeler, sources, device)
     levels = intensities.input_range or levels
-    found: dict[str, list[Any]] = {name: [] for name in ("target", "before", "after", "structure_kept", "labels_kept")}
+    items = [*targets, *sources]
+    own = ranks.part_of(Shard(0, 1), [item.relative for item in items]).of(range(len(items)))
 
-    def read(item: Item) -> np.ndarray | CycaError:
+    def read(index: int) -> np.ndarray | CycaError:
         try:
-            return read_picture(item.path).pixels
+            return read_picture(items[index].path).pixels
         except CycaError as error:
             return error
 
-    items = [*targets, *sources]
-    with progress("Judging", len(items)) as advance:
-        for index, pixels in enumerate(in_threads(read, items)):
-            advance(index)
+    def figures_of(pixels: np.ndarray) -> dict[str, Any]:
+        if deep := pixels.dtype == np.uint16:
+            check_levels(pixels, levels)
+        chosen = restyler.choose(restyler.precisions_for(pixels))
+        made = restyler(torch.from_numpy(pixels)[None], chosen, *[levels, levels] * deep)[0].cpu().numpy()
+        before, after = _unit(pixels, levels), _unit(made, levels)
+        kept = {} if check is None else {"labels_kept": check(pixels, made)}
+        structure = structure_kept(2 * before - 1, 2 * after - 1).item()
+        return kept | {"before": styles(before), "after": styles(after), "structure_kept": structure}
+
+    judged: dict[int, dict[str, Any]] = {}
+    with progress("Judging", len(own)) as advance:
+        for index, pixels in zip(own, in_threads(read, own), strict=True):
+            advance(len(judged))
             if isinstance(pixels, CycaError):
                 failures.fail(items[index].path, pixels, lambda record: None)
             elif index < len(targets):
-                found["target"].append(styles(_unit(pixels, intensities.output_range or target_levels)))
+                judged[index] = {"target": styles(_unit(pixels, intensities.output_range or target_levels))}
             else:
-                deep = pixels.dtype == np.uint16
-                if deep:
-                    check_levels(pixels, levels)
-                chosen = restyler.choose(restyler.precisions_for(pixels))
-                made = restyler(torch.from_numpy(pixels)[None], chosen, *[levels, levels] * deep)[0].cpu().numpy()
-                before, after = _unit(pixels, levels), _unit(made, levels)
-                found["before"].append(styles(before))
-                found["after"].append(styles(after))
-                found["structure_kept"].append(structure_kept(2 * before - 1, 2 * after - 1).item())
-                found["labels_kept"] += [] if check is None else [check(pixels, made)]
+                judged[index] = figures_of(pixels)
+    judged, failures = dict(ChainMap(*ranks.gather(judged))), failures.merged(ranks)
+    if not ranks.leads:
+        return {}
+    found: dict[str, list[Any]] = defaultdict(list)
+    for index in sorted(judged):
+        for name, value in judged[index].items():
+            found[name].append(value)
     if min(len(found["before"]), len(found["target"])) < 2:
         raise CycaError("--src and --tgt each need two or more readable images, since a style is that of a set.")
     return {

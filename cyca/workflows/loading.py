@@ -8,7 +8,7 @@ from typing import Any, TypedDict, Unpack
 
 from cyca.checkpoints.foreign_classifiers import Recognised, recognise_classifier
 from cyca.checkpoints.foreign_segmenters import recognise_segmenter
-from cyca.checkpoints.format import ModelCard, ModelCheckpoint, SegmenterCard, load_own_model, restore_model
+from cyca.checkpoints.format import ModelCard, ModelCheckpoint, SegmenterCard, kind_of, load_own_model, restore_model
 from cyca.data.labels import class_names, listed, read_class_names
 from cyca.data.layout import Item
 from cyca.data.legends import colours_for
@@ -141,6 +141,13 @@ def load_segmenter(
             "Feeding %s as torchvision does, with ImageNet's mean and deviation. Else give --mean and --std.", path
         )
     return checkpoint
+
+
+def load_labeler(path: Path, items: Sequence[Item]) -> ModelCheckpoint:
+    """`items` are the images that it is for."""
+    if (kind := kind_of(path)) == "generator":
+        raise UsageError(f"--labeler: {path} is a generator. Name a classifier or a segmenter.")
+    return load_segmenter(path, items) if kind == "segmenter" else load_model(path, None)
 
 
 def _restore(path: Path, found: Recognised, classes: list[str], stated: dict[str, Any]) -> ModelCheckpoint:

@@ -1,6 +1,7 @@
 """From a training command's options and its --config file to checked settings."""
 
 import difflib
+import logging
 import time
 import tomllib
 from collections.abc import Sequence
@@ -13,9 +14,11 @@ from pydantic import BaseModel, Field, ValidationError
 from cyca.data.tables import read_text
 from cyca.errors import UsageError
 from cyca.files import as_path
+from cyca.ranks import Ranks
 from cyca.settings import PathLike, parse_duration
 from cyca.workflows.loading import Hints
 
+log = logging.getLogger(__name__)
 Settings = TypeVar("Settings", bound=BaseModel)
 MAX_CONFIG_BYTES = 2**16
 
@@ -65,6 +68,20 @@ class Plan:
     seconds: float | None
     options: TrainingOptions
     started: float
+    ranks: Ranks
+
+    def settings(
+        self, kind: type[Settings], defaults: dict[str, Any], stated: dict[str, Any], least_batch: int
+    ) -> Settings:
+        """A default batch grows until the ranks can share it. A stated one is never changed."""
+        settings: Any = checked(kind, defaults | stated)
+        size, count = settings.batch_size, self.ranks.count
+        shared = count * max(-(-size // count), least_batch)
+        if shared != size and "batch_size" in stated:
+            raise UsageError(f"batch_size {size} cannot be split among {count} processes. Use {shared}.")
+        if shared != size:
+            log.info("Using batches of %d, so that %d processes can share them.", shared, count)
+        return settings.model_copy(update={"batch_size": shared})
 
     def identity(self, command: str) -> dict[str, Any]:
         """The options that decide the result, apart from the budget and the files."""
@@ -78,8 +95,9 @@ class Plan:
             "--config": [general, self.method, self.source, *[self.translator] * bool(self.translator)],
         }
 
-    def budget_for(self, default_steps: int) -> dict[str, int | None]:
-        return {"steps": None if self.seconds else self.general.steps or default_steps}
+    def every_setting(self, settings: BaseModel, default_steps: int) -> dict[str, Any]:
+        steps = None if self.seconds else self.general.steps or default_steps
+        return self.general.model_dump() | settings.model_dump() | {"steps": steps}
 
 
 def make_plan(out: PathLike, options: TrainingOptions, recipes: Sequence[str], folder: bool = False) -> Plan:
@@ -88,7 +106,7 @@ def make_plan(out: PathLike, options: TrainingOptions, recipes: Sequence[str], f
     if unknown := options.keys() - TrainingOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     if folder and (out.is_file() or out.suffix.lower() == ".safetensors"):
-        raise UsageError(f"--out: {out} is a file's name. Name a folder for the two generators.")
+        raise UsageError(f"--out: {out} is a file's name. Name a folder.")
     if not folder and out.suffix.lower() != ".safetensors":
         raise UsageError(f"--out: {out} must end in .safetensors. `cyca export` makes ONNX from that file.")
     file = options.get("config")
@@ -105,7 +123,8 @@ def make_plan(out: PathLike, options: TrainingOptions, recipes: Sequence[str], f
     if not isinstance(source, dict) or not isinstance(translator, dict):
         raise UsageError("--config: source and translator are tables of settings. Name the images with --src.")
     seconds = parse_duration(general.time) if general.time else None
-    return Plan(out, general, config, source, translator, seconds, options, started)
+    ranks = Ranks.join(options.get("device", "auto"))
+    return Plan(out, general, config, source, translator, seconds, options, started, ranks)
 
 
 def _read_config(file: Path) -> dict[str, Any]:
@@ -117,7 +136,7 @@ def _read_config(file: Path) -> dict[str, Any]:
 
     try:
         return tidy(tomllib.loads(read_text(file)))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"--config: {file} is not valid TOML: {error}.") from None
 
 

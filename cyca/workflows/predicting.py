@@ -16,13 +16,13 @@ from cyca.data.masks import encode_mask
 from cyca.data.masks import overlay as covered
 from cyca.data.outputs import OutputFolder
 from cyca.data.selection import FilesFrom, select
-from cyca.devices import choose_device
 from cyca.errors import CycaError, UsageError
 from cyca.files import as_path, digest_of_bytes, digest_of_file
 from cyca.inference.pipeline import Loaded, stream
 from cyca.inference.predictors import OnnxPredictor, Predictor, predictor_for
 from cyca.progress import progress
-from cyca.settings import STANDARD_STREAM, PathLike, Precision, Windows, parse_shard
+from cyca.ranks import Ranks
+from cyca.settings import STANDARD_STREAM, PathLike, Precision, Shard, Windows, parse_shard
 from cyca.workflows.folders import (
     Job,
     OnRecord,
@@ -61,7 +61,7 @@ def predict(
 
     Each record goes to `on_record`, or without one to the summary's `records`.
     """
-    start, part, chosen, ckpt = time.monotonic(), parse_shard(shard), choose_device(device), as_path(ckpt)
+    start, part, ranks, ckpt = time.monotonic(), parse_shard(shard), Ranks.join(device), as_path(ckpt)
     source, target = (None if path is None else as_path(path) for path in (src, out))
     records: list[Record] = []
     on_record, segments = on_record or records.append, kind_of(ckpt) == "segmenter"
@@ -74,6 +74,7 @@ def predict(
     if target is not None:
         check_output_folder(target, source)
     if src == STANDARD_STREAM:
+        ranks.refuse_sharing("An image in a pipe")
         layout = Layout("images", Path(), [Item(STANDARD_STREAM, STANDARD_STREAM)])
     else:
         layout = select(source, files_from, include, exclude, without=target)
@@ -81,11 +82,12 @@ def predict(
         predictor: Predictor = OnnxPredictor(ckpt)
     elif segments:
         checkpoint = load_segmenter(ckpt, layout.items, key=key, range=range, **hints)
-        predictor = predictor_for(checkpoint, chosen, precision, windows)
+        predictor = predictor_for(checkpoint, ranks.device, precision, windows)
     else:
-        predictor = predictor_for(load_model(ckpt, None, key=key, range=range, **hints), chosen, precision)
+        predictor = predictor_for(load_model(ckpt, None, key=key, range=range, **hints), ranks.device, precision)
     if target is None:
-        summary = _classify(layout, layout.items[part.number :: part.total], predictor, on_record)
+        part = ranks.part_of(part, [item.relative for item in layout.items])
+        summary = _classify(layout, part, predictor, on_record).merged(ranks)
     else:
         card = predictor.card.model_dump(mode="json")
         settings = digest_of_bytes(json.dumps([digest_of_file(ckpt), card, key, precision, windows]).encode())
@@ -97,6 +99,7 @@ def predict(
             lambda publish: _MaskWriting(predictor, publish),
             label="Segmenting",
             shard=part,
+            ranks=ranks,
             overwrite=overwrite,
             on_record=on_record,
             made=[(Item(str(ckpt), "classes.txt"), "".join(f"{name}\n" for name in card["classes"]).encode())],
@@ -106,11 +109,13 @@ def predict(
     return summary
 
 
-def _classify(layout: Layout, items: list[Item], predictor: Predictor, on_record: OnRecord) -> Summary:
+def _classify(layout: Layout, part: Shard, predictor: Predictor, on_record: OnRecord) -> Summary:
     summary, classes = Summary(None), predictor.card.classes
-    for path, reason in layout.unreadable:
+    for path, reason in part.of(layout.unreadable):
         summary.fail(path, reason, on_record)
-    for item, best in answers(items, predictor, lambda _, shares: (int(shares.argmax()), float(shares.max()))):
+    for item, best in answers(
+        part.of(layout.items), predictor, lambda _, shares: (int(shares.argmax()), float(shares.max()))
+    ):
         if isinstance(best, CycaError):
             summary.fail(item.path, best, on_record)
         else:

@@ -1,6 +1,7 @@
 """A training command's folder of side files, and what it means to run that command again."""
 
 import contextlib
+import copy
 import json
 import logging
 import time
@@ -9,12 +10,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
-import filelock
-
 from cyca.errors import CycaError, UsageError
-from cyca.files import check_replaceable, digest_of_bytes, digest_of_file, run_folder, write_whole
+from cyca.files import check_replaceable, digest_of_bytes, digest_of_file, locked, run_folder, write_whole, writing_to
 from cyca.training.loop import Budget, Stage
-from cyca.training.ranks import Ranks
 from cyca.workflows.plans import Plan
 
 log = logging.getLogger(__name__)
@@ -26,15 +24,15 @@ SECONDS_TO_FINISH = 6.0  # for judging the result and writing the report
 class Run(contextlib.ExitStack):
     """Only the first rank touches files. `summary` is set if the command has finished before."""
 
-    def __init__(self, plan: Plan, identity: dict[str, Any], ranks: Ranks, files: Sequence[Path] = ()) -> None:
+    def __init__(self, plan: Plan, identity: dict[str, Any], files: Sequence[Path] = ()) -> None:
         """`files` are the results, where --out is a folder."""
         super().__init__()
-        self.out, self.folder, self.ranks, self.started = plan.out, run_folder(plan.out), ranks, plan.started
+        self.out, self.folder, self.ranks, self.started = plan.out, run_folder(plan.out), plan.ranks, plan.started
         self.budget, self.files = Budget(plan.general.steps, plan.seconds), list(files or [plan.out])
         overwrite = plan.options.get("overwrite", False)
         self.log_file, self.report_file = self.folder / "log.jsonl", self.folder / "report.html"
         self._boards: Any = None
-        self._notes: dict[str, Any] = ranks.on_leader(
+        self._notes: dict[str, Any] = self.ranks.on_leader(
             lambda: self._examine(json.loads(json.dumps(identity)), overwrite)
         )
         self.summary: dict[str, Any] | None = self._notes.get("summary")
@@ -42,6 +40,7 @@ class Run(contextlib.ExitStack):
     def _examine(self, identity: dict[str, Any], overwrite: bool) -> dict[str, Any]:
         """The notes to go on with. Nothing is written until `begin`, so a refusal or a dry run leaves no trace."""
         budget, notes = [self.budget.steps, self.budget.seconds], self._read_notes()
+        self._examined = copy.deepcopy(notes)
         digests = [digest_of_file(file) if file.is_file() else None for file in self.files]
         for file, digest in zip(self.files, digests, strict=True):
             if digest is None or digest not in notes.get("digests", []):
@@ -74,13 +73,10 @@ class Run(contextlib.ExitStack):
         self.ranks.on_leader(lambda: self._claim(tensorboard))
 
     def _claim(self, tensorboard: bool) -> None:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self.enter_context(filelock.FileLock(self.folder / "lock", timeout=0))
-        except filelock.Timeout:
-            raise CycaError(f"--out: another run is writing {self.out}. Wait for it, or choose another name.") from None
-        except OSError as error:
-            raise CycaError(f"--out: cannot write in {self.folder}: {error.strerror}. Choose another place.") from None
+        busy = f"--out: another run is writing {self.out}. Wait for it, or choose another name."
+        self.enter_context(locked(self.folder / "lock", busy))
+        if self._read_notes() != self._examined:
+            raise CycaError(f"--out: another run has just written {self.out}. Run the command again to check it.")
         stale = [
             ".cyca-*.part",
             *["state-*.safetensors", "source.safetensors", "log.jsonl", "samples/*.png"] * self._afresh,
@@ -139,7 +135,7 @@ class Run(contextlib.ExitStack):
 
     def _record(self, line: dict[str, Any]) -> None:
         if self.ranks.leads:
-            with self.log_file.open("a") as file:
+            with writing_to(self.log_file), self.log_file.open("a") as file:
                 file.write(json.dumps(line) + "\n")
             for name, value in line["losses"].items() if self._boards else ():
                 self._boards.add_scalar(f"{line['stage']}/{name}", value, line["step"])

@@ -1,14 +1,14 @@
 """`cyca train model`: a task model from labelled images."""
 
 import logging
-from typing import Any, Unpack, get_args
+from typing import Any, Unpack
 
 import torch
 
 from cyca.data.sets import ImageSet, turn_in_class
-from cyca.methods.recipes import MODEL_RECIPES
+from cyca.methods.recipes import MODEL_RECIPES, names_in
 from cyca.reports import page
-from cyca.settings import ModelRecipe, PathLike
+from cyca.settings import PathLike
 from cyca.training.feeds import Feed
 from cyca.training.loop import seed_of
 from cyca.workflows.benches import Sources, open_bench
@@ -21,13 +21,13 @@ MOST_HELD_OUT = {"classifier": 1000, "segmenter": 100}
 
 def train_model(src: Sources, out: PathLike, **options: Unpack[TrainingOptions]) -> dict[str, Any]:
     """Train a model, and return the summary that `--json` prints. `options` are the command's."""
-    plan = make_plan(out, options, get_args(ModelRecipe))
+    plan = make_plan(out, options, names_in(MODEL_RECIPES))
     return train_on(open_bench(plan, src))
 
 
 def train_on(bench: Workbench) -> dict[str, Any]:
     plan, options = bench.plan, bench.options
-    recipe = MODEL_RECIPES[bench.kind][plan.general.recipe]
+    recipe = bench.recipe_in(MODEL_RECIPES)
     with bench.open_run("train model") as run:
         if run.summary is not None:
             return run.summary if bench.ranks.leads else {}
@@ -36,7 +36,7 @@ def train_on(bench: Workbench) -> dict[str, Any]:
         images = bench.source_images()
         default_steps = max(settings.steps, bench.least_epochs * len(images) // settings.batch_size)
         if options.get("dry_run"):
-            return bench.dry_run(settings, default_steps)
+            return run.on_leader_alone(lambda: bench.dry_run(settings, default_steps))
         run.begin(default_steps, options.get("tensorboard", False))
         images, held_out = _hold_out(images, plan.general.seed, MOST_HELD_OUT[bench.kind])
         families = bench.families(run, images, recipe)

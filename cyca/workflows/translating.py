@@ -30,7 +30,6 @@ from cyca.data.layout import Item, Layout
 from cyca.data.outputs import OutputFolder
 from cyca.data.selection import FilesFrom, select
 from cyca.data.tables import TABLE_SUFFIXES
-from cyca.devices import choose_device
 from cyca.errors import CycaError, UsageError
 from cyca.files import (
     as_path,
@@ -43,6 +42,7 @@ from cyca.files import (
 from cyca.inference.pipeline import Loaded, stream
 from cyca.inference.precision import float_type
 from cyca.inference.restyler import Restyler
+from cyca.ranks import Ranks
 from cyca.settings import (
     FORMAT_OF_SUFFIX,
     MIN_TILE,
@@ -97,9 +97,9 @@ def translate(
         raise UsageError("Name the generator with --ckpt.")
     if tile is not None and tile < MIN_TILE:
         raise UsageError(f"--tile: {tile} is too small. Use {MIN_TILE} or more.")
-    part, kind, chosen_device, ckpt = parse_shard(shard), parse_format(format), choose_device(device), as_path(ckpt)
+    part, kind, ranks, ckpt = parse_shard(shard), parse_format(format), Ranks.join(device), as_path(ckpt)
     if precision != "auto":
-        float_type(precision, chosen_device)
+        float_type(precision, ranks.device)
     source = None if src is None else as_path(src)
     target, to_folder, kind = _destination(source, out, kind)
     checkpoint = load_generator(ckpt, key, batch_norm, range)
@@ -108,11 +108,12 @@ def translate(
         log.info("Using stored batch-norm statistics. For pix2pix's test.py results, add --batch-norm image.")
 
     def translator(sample: Callable[[], np.ndarray | None], publish: Publish) -> _Translator:
-        restyler = Restyler(checkpoint.network, chosen_device, precision, tile, sample)
+        restyler = Restyler(checkpoint.network, ranks.device, precision, tile, sample)
         return _Translator(restyler, checkpoint, kind, publish)
 
     if STANDARD_STREAM in (str(source), str(target)):
         assert source is not None
+        ranks.refuse_sharing("An image in a pipe")
         if labeler is not None:
             raise UsageError("--labeler compares files. Name them with --src and --out, or drop it.")
         return _through_pipe(source, target, translator, overwrite, on_record)
@@ -126,7 +127,7 @@ def translate(
     outputs = OutputFolder(target, inputs) if to_folder else OutputFolder(target.parent, inputs, run_folder(target))
     _announce_companions(layout, jobs)
     if labeler is not None:
-        on_record = _with_labels_kept(on_record, as_path(labeler), layout, checkpoint, chosen_device)
+        on_record = _with_labels_kept(on_record, as_path(labeler), layout, checkpoint, ranks.device)
     summary = write_folder(
         layout,
         jobs,
@@ -134,6 +135,7 @@ def translate(
         functools.partial(translator, lambda: _first_readable(layout.items)),
         label="Translating",
         shard=part,
+        ranks=ranks,
         overwrite=overwrite,
         on_record=on_record,
         carried=layout.companions,

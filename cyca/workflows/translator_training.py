@@ -6,33 +6,29 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack, get_args
+from typing import Any, Unpack
 
 import torch
 
-from cyca.checkpoints.format import kind_of
 from cyca.data.labels import class_names, labelled_items
-from cyca.data.layout import Item, Layout
+from cyca.data.layout import Layout
 from cyca.data.masks import has_masks, one_split
 from cyca.data.selection import select
 from cyca.data.sets import KEPT_BYTES, digests_of
 from cyca.errors import CycaError, UsageError
 from cyca.files import as_path, check_not_input, digest_of_bytes, digest_of_file
-from cyca.methods.cycle_gan import CycleGan
-from cyca.methods.recipes import translation_defaults
+from cyca.methods.cycle_gan import CycleGan, Translation
+from cyca.methods.recipes import TRANSLATOR_RECIPES, translation_defaults
 from cyca.methods.regions import Labeler, clusters
 from cyca.nets.generators import Generator, GeneratorShape, build_generator
-from cyca.nets.models import TaskModel
 from cyca.nets.segmenter import Segmenter
 from cyca.nets.textures import EarlyFeatures
-from cyca.settings import PathLike, TranslatorRecipe, parse_range
-from cyca.training.config import Translation
+from cyca.settings import PathLike, parse_range
 from cyca.training.galleries import Gallery
 from cyca.training.loop import Budget, seed_of, train
-from cyca.training.ranks import Ranks
 from cyca.workflows.benches import Sources, paths_of
-from cyca.workflows.loading import load_model, load_segmenter
-from cyca.workflows.plans import Plan, TrainingOptions, checked, make_plan
+from cyca.workflows.loading import load_labeler
+from cyca.workflows.plans import Plan, TrainingOptions, make_plan
 from cyca.workflows.runs import Run, stage_options
 from cyca.workflows.targets import by_content
 from cyca.workflows.training import train_model
@@ -53,8 +49,8 @@ def train_translator(
     **options: Unpack[TrainingOptions],
 ) -> dict[str, Any]:
     """Train both generators, and return the summary that `--json` prints. Its `faults` name any that went wrong."""
-    plan = make_plan(out, options, get_args(TranslatorRecipe), folder=True)
-    general, ranks, files = plan.general, Ranks.join(options.get("device", "auto")), [plan.out / name for name in NAMES]
+    plan = make_plan(out, options, list(TRANSLATOR_RECIPES), folder=True)
+    general, ranks, files = plan.general, plan.ranks, [plan.out / name for name in NAMES]
     paths = paths_of(src)
     layouts = [select(path, exclude=options.get("exclude", ())) for path in paths]
     labelled = all(_is_labelled(layout, path) for layout, path in zip(layouts, paths, strict=True))
@@ -76,16 +72,15 @@ def train_translator(
         "--tgt": target_digest,
     }
     identity |= {f"--{name}": digest_of_file(given[name]) if name in given else None for name in ("labeler", "weights")}
-    with Run(plan, identity, ranks, files) as run:
+    with Run(plan, identity, files) as run:
         if run.summary is not None:
             return run.summary if ranks.leads else {}
         stated = parse_range(str(options["range"])) if options.get("range") else None
         domains = [Domain.of(items, stated) for items in (sources, targets)]
         shapes = generator_shapes(general.arch, general.recipe, domains, ranks.device)
         small = any(domain.is_small for domain in domains)
-        settings = checked(
-            Translation, translation_defaults(general.recipe, shapes[0], small, ranks.device) | plan.method
-        )
+        defaults = translation_defaults(general.recipe, shapes[0], small, ranks.device.type == "cuda")
+        settings = plan.settings(Translation, defaults, plan.method, least_batch=1)
         if general.recipe == "cycada" and settings.semantic and not labelled and labeler is None:
             raise UsageError("--recipe cycada needs labels in --src, or a --labeler. Without, use default or cyclegan.")
         generators = [_for_training(shape, seed_of(general.seed, side)) for side, shape in enumerate(shapes)]
@@ -94,15 +89,17 @@ def train_translator(
         facts = {"kind": "translator", "recipe": general.recipe, "network": str(shapes[0])}
         facts |= {"source_images": len(sources), "target_images": len(targets)}  # type: ignore[dict-item]
         if options.get("dry_run"):
-            return facts | {"settings": general.model_dump() | settings.model_dump() | plan.budget_for(settings.steps)}
+            return facts | {"settings": plan.every_setting(settings, settings.steps)} if ranks.leads else {}
         run.begin(settings.steps, options.get("tensorboard", False))
 
         spent, uses_labels = Budget(), bool(settings.semantic or settings.regions)
         if uses_labels and labelled and labeler is None:
             given["labeler"], spent = _train_labeler(paths, plan, run)
-        model = _load_labeler(given["labeler"], sources, ranks) if uses_labels and "labeler" in given else None
+        model: Any = load_labeler(given["labeler"], sources).network if uses_labels and "labeler" in given else None
         torch.manual_seed(seed_of(general.seed, "translator"))
-        judge = None if model is None else Labeler(model, sizes[0][1])
+        judge = (
+            None if model is None else Labeler(model.to(ranks.device, memory_format=torch.channels_last), sizes[0][1])
+        )
         annotators: Sequence[Any] = [None, None]
         kinds, heavy = 1, not small and ranks.device.type == "cpu"
         if settings.regions and judge is not None and (isinstance(model, Segmenter) or small):
@@ -156,8 +153,3 @@ def _train_labeler(paths: list[Path], plan: Plan, run: Run) -> tuple[Path, Budge
     log.info("Training a model on the labels of --src first, to judge what translation keeps.")
     train_model(paths, file, config=plan.source, weights=plan.options.get("weights"), **stage_options(plan, budget))
     return file, budget
-
-
-def _load_labeler(path: Path, items: Sequence[Item], ranks: Ranks) -> TaskModel:
-    checkpoint = load_segmenter(path, items) if kind_of(path) == "segmenter" else load_model(path, None)
-    return checkpoint.network.to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]

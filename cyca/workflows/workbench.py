@@ -23,10 +23,8 @@ from cyca.training.augmentation import FAMILIES
 from cyca.training.config import Optimisation
 from cyca.training.feeds import Feed, cached
 from cyca.training.loop import Stage, seed_of, train
-from cyca.training.method import Method
-from cyca.training.ranks import Ranks
 from cyca.workflows.loading import Hints, stated_preprocessing
-from cyca.workflows.plans import Plan, checked
+from cyca.workflows.plans import Plan
 from cyca.workflows.runs import Run
 
 SMALL_SIDE = 64
@@ -45,7 +43,7 @@ class Workbench:
     def __init__(self, plan: Plan, layouts: Sequence[tuple[Path, Layout]]) -> None:
         self.plan, self.general, self.options = plan, plan.general, plan.options
         self.paths = [path for path, _ in layouts]
-        self.ranks = Ranks.join(self.options.get("device", "auto"))
+        self.ranks = plan.ranks
         given: dict[str, Any] = dict(self.options)
         self.hints: Any = {name: given.get(name) for name in Hints.__annotations__} | {"arch": self.general.arch}
         self.files = {name: as_path(given[name]) for name in ("ckpt", "head", "weights") if given.get(name)}
@@ -98,7 +96,7 @@ class Workbench:
             f"--{name}": digest_of_file(self.files[name]) if name in self.files else None
             for name in ("ckpt", "head", "weights")
         }
-        return Run(self.plan, self.plan.identity(command) | {"--src": self._source} | files | more, self.ranks)
+        return Run(self.plan, self.plan.identity(command) | {"--src": self._source} | files | more)
 
     def load(self, head_may_do: bool = False) -> None:
         """Load or make the model."""
@@ -134,9 +132,14 @@ class Workbench:
         return self.on_device(Classifier(Compact(len(card.classes), neutral.channels, size), neutral))
 
     def settings(self, recipe: Recipe, overrides: dict[str, Any]) -> Any:
-        settings = checked(recipe.settings, self.defaults(recipe) | overrides)
-        self.ranks.share(torch.arange(settings.batch_size), least=2)  # for batch norm
-        return settings
+        """Batch norm needs two images on each rank."""
+        return self.plan.settings(recipe.method.Settings, self.defaults(recipe), overrides, least_batch=2)
+
+    def recipe_in(self, recipes: dict[str, dict[str, Recipe]]) -> Recipe:
+        name, offered = self.general.recipe, recipes[self.kind]
+        if name not in offered:
+            raise UsageError(f"--recipe {name} is not for a {self.kind}. Choose from {', '.join(offered)}.")
+        return offered[name]
 
     def read(
         self, items: Sequence[Item], labels: torch.Tensor | None = None, to_unit: ToUnit | None = None
@@ -145,7 +148,7 @@ class Workbench:
         return ImageSet(items, labels, to_unit or preprocessing.to_unit, preprocessing.input_range)
 
     def dry_run(self, settings: Optimisation, default_steps: int) -> dict[str, Any]:
-        every = self.general.model_dump() | settings.model_dump() | self.plan.budget_for(default_steps)
+        every = self.plan.every_setting(settings, default_steps)
         return self.describe() | {"preprocessing": self.checkpoint.card.preprocessing.model_dump(), "settings": every}
 
     def families(self, run: Run, source: ImageSet, *recipes: Recipe) -> list[str]:
@@ -162,7 +165,7 @@ class Workbench:
     def fit(self, recipe: Recipe, settings: Optimisation, stage: Stage, *feeds: Feed) -> int:
         """Train the model through one stage, and leave it with the result. Returns the number of steps."""
         torch.manual_seed(seed_of(stage.seed, stage.name))
-        method: Method = recipe.method(self.model, *feeds, settings)
+        method = recipe.method(self.model, *feeds, settings)
         steps = train(method, stage).step
         if method.average is not None:
             self.model.load_state_dict(method.average.network.state_dict())
