@@ -1,7 +1,6 @@
 """Timing and tables for the benchmarks."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -14,16 +13,19 @@ import torch
 from PIL import Image
 
 CYCA = [sys.executable, "-m", "cyca"]
+_WATCH = """import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL)
+print(status, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
-def run_timed(command: Sequence[object]) -> tuple[float, float]:
+def run_timed(command: Sequence[object], statuses: Sequence[int] = (0,)) -> tuple[float, float]:
     """A whole process: its seconds, start-up included, and its peak resident memory in GiB."""
     start = time.perf_counter()
-    process = subprocess.Popen([str(part) for part in command], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    # Through a small process, because a child's peak starts at its parent's.
+    status, peak = map(int, subprocess.check_output([sys.executable, "-S", "-c", _WATCH, *map(str, command)]).split())
+    if status not in statuses:
         raise SystemExit(f"failed: {command}")
-    return time.perf_counter() - start, usage.ru_maxrss / 2**20
+    return time.perf_counter() - start, peak / 2**20
 
 
 def summary_of(*arguments: object) -> dict:

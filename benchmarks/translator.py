@@ -1,31 +1,41 @@
 """`train translator` and `adapt --recipe cycada`: style, labels, what each stage adds, and speed."""
 
 import argparse
-import itertools
 import json
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import torch
-from common import CYCA, digit_folders, header, row, run_timed, summary_of
+from common import CYCA, digit_folders, header, race, row, run_timed, summary_of
 from PIL import Image
 from plain_cyclegan import plain_step
 
 import cyca
+from cyca.data.layout import recognise
+from cyca.devices import keep_freed_memory
 from cyca.inference.style_distance import Styles, kernel_distance
+from cyca.methods.cycle_gan import CycleGan, Translation
+from cyca.nets.generators import GeneratorShape, build_generator
+from cyca.ranks import Ranks
+from cyca.training.galleries import Gallery
+from cyca.training.stepper import Stepper
+from cyca.workflows.translator_setup import Domain
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="holds streets/, digits/, gta5/ and generators/")
-parser.add_argument("parts", nargs="+", help="masks, no-masks, SOURCE:TARGET of digits, no-semantic, step or frames")
+parser.add_argument(
+    "parts", nargs="+", help="masks, no-masks, carla:camvid, two digit sets alike, no-semantic, step or frames"
+)
 parser.add_argument("--work", type=Path, help="keep the runs here, so that the benchmark can resume")
 parser.add_argument(
     "--reference", type=Path, help="for frames, the reference loop: a script taking CKPT SRC OUT DEVICE"
 )
-parser.add_argument("--segmenter", type=Path, help="one trained on CamVid; by default it is trained here")
-parser.add_argument("--steps", type=int, help="for a pair of digits, in place of the default budget")
+parser.add_argument(
+    "--segmenters", type=Path, nargs=2, help="the two trained on CamVid; by default they are trained here"
+)
+parser.add_argument("--steps", type=int, help="for a pair of domains, in place of the default budget")
 parser.add_argument("--device", default="cpu")
 args = parser.parse_args()
 carla, camvid = (args.data / "streets" / name for name in ("carla", "camvid_train"))
@@ -48,24 +58,29 @@ def colour_matched_distance() -> float:
 
 
 def streets(part: str) -> None:
-    out, segmenter = work / part, args.segmenter or work / "camvid.safetensors"
+    out, judges = work / part, args.segmenters or [work / f"camvid-{index}.safetensors" for index in range(2)]
     src = carla if part == "masks" else carla / "images"
     summary = summary_of("train", "translator", "--src", src, "--tgt", camvid / "images", "--out", out)
-    if not segmenter.exists():
-        cyca.train_model(camvid, segmenter)
+    for judge, arch in zip(judges, (None, "resnet18"), strict=True):
+        if not judge.exists():
+            cyca.train_model(camvid, judge, arch=arch)
     scores = cyca.evaluate(out / "g_st.safetensors", carla, camvid)
     cyca.translate(carla, out / "g_st.safetensors", work / f"{part}-translated", format="png")
-    mious = (cyca.evaluate(segmenter, folder, shard="0/2")["miou"] for folder in (carla, work / f"{part}-translated"))
-    header(part, ["seconds", "style before", "after", "colour matching", "structure", "CamVid's mIoU before", "after"])
+    folders = carla, work / f"{part}-translated"
+    mious = (cyca.evaluate(judge, folder, shard="0/2")["miou"] for judge in judges for folder in folders)
+    columns = "style before", "after", "colour matching", "structure", "mIoU before", "after", "ResNet-18's", "after"
+    header(part, ["seconds", *columns])
     figures = scores["style_before"], scores["style_after"], colour_matched_distance(), scores["structure_kept"], *mious
     row(f"{summary['seconds']:.0f}", *(f"{figure:.3f}" for figure in figures))
 
 
-def digits(pair: str) -> None:
+def stages(pair: str) -> None:
     source, target = pair.split(":")
-    src, tgt, test = (
-        digit_folders(args.data, *part, work) for part in ((source, "train"), (target, "train"), (target, "test"))
-    )
+    if source == "carla":
+        src, tgt, test, score = carla, camvid / "images", args.data / "streets/camvid_test", "miou"
+    else:
+        parts = (source, "train"), (target, "train"), (target, "test")
+        src, tgt, test, score = *(digit_folders(args.data, *part, work) for part in parts), "accuracy"
     out = work / f"{source}-{target}.safetensors"
     summary = summary_of(
         "adapt",
@@ -81,7 +96,7 @@ def digits(pair: str) -> None:
     )
     stages = [*(f"{out}.run/{name}.safetensors" for name in ("source", "translated", "aligned")), out]
     header(pair, ["seconds", "source only", "on translated images", "with the feature stage", "handed back"])
-    row(f"{summary['seconds']:.0f}", *(f"{100 * cyca.evaluate(stage, test)['accuracy']:.1f}" for stage in stages))
+    row(f"{summary['seconds']:.0f}", *(f"{100 * cyca.evaluate(stage, test)[score]:.1f}" for stage in stages))
 
 
 def no_semantic() -> None:
@@ -100,23 +115,23 @@ def no_semantic() -> None:
 
 
 def step() -> None:
-    """The paper's networks at 256x256 and batch 1. Ours is read from the run's log, after its first save."""
-    steps = 200 if args.device == "cuda" else 14
-    with tempfile.TemporaryDirectory() as name:
-        out = Path(name, "g")
-        cyca.train_translator(carla, camvid, out, recipe="cyclegan", arch="resnet9", steps=steps, device=args.device)
-        first, *_, last = map(json.loads, Path(f"{out}.run/log.jsonl").read_text().splitlines())
-    ours, plain, times = (
-        (last["seconds"] - first["seconds"]) / (last["step"] - first["step"]),
-        plain_step(args.device),
-        [],
+    """The paper's networks at 256x256 and batch 1, in turns. Ours is the loop's whole step, with drawing its crops."""
+    device = torch.device(args.device)
+    domains = [Domain.of(recognise(folder).items[:20], None) for folder in (carla, camvid)]
+    galleries = [Gallery(domain.read(domain.size), (256, 256), 20, 0) for domain in domains]
+    generators = [build_generator(GeneratorShape()).initialise(seed) for seed in range(2)]
+    method = CycleGan(generators, galleries, Translation(), None, 1, device)
+    stepper = Stepper(method, Ranks(device), mixed=True)
+    keep_freed_memory()
+
+    def ours() -> None:
+        stepper.step(method.fetch(lambda weights, count: torch.multinomial(weights, count)), 0.0)
+
+    times = race({"plain eager float32": plain_step(args.device), "cyca": ours}, 50 if device.type == "cuda" else 5)
+    header("A cyclegan step, ms", [*times, "ratio"])
+    row(
+        *(f"{1000 * seconds:.0f}" for seconds in times.values()), f"{times['plain eager float32'] / times['cyca']:.1f}x"
     )
-    for _ in range(steps // 3):
-        plain()
-        times.append(time.perf_counter())
-    theirs = np.median([later - earlier for earlier, later in itertools.pairwise(times)])
-    header("A cyclegan step, ms", ["plain eager float32", "cyca", "ratio"])
-    row(f"{1000 * theirs:.0f}", f"{1000 * ours:.0f}", f"{theirs / ours:.1f}x")
 
 
 def frames() -> None:
@@ -141,6 +156,6 @@ with tempfile.TemporaryDirectory() as temporary:
         if part in ("masks", "no-masks"):
             streets(part)
         elif ":" in part:
-            digits(part)
+            stages(part)
         else:
             {"no-semantic": no_semantic, "step": step, "frames": frames}[part]()

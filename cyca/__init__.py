@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from cyca.workflows.translating import translate
     from cyca.workflows.translator_training import train_translator
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "CycaError",
     "UsageError",

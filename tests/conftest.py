@@ -2,6 +2,7 @@ import os
 
 import foreign
 import pytest
+import timm
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -41,3 +42,10 @@ def pass_through(network, monkeypatch):
     monkeypatch.setattr(ResnetGenerator, "run", run)
     for name, channels in ("g.pth", 3), ("grey.pth", 1):  # without instance norm, the input keeps its mean
         torch.save(foreign.resnet(norm="none", channels=(channels, channels)).state_dict(), name)
+
+
+@pytest.fixture
+def backbones(monkeypatch):
+    """Random weights in place of downloads."""
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained=False, **options: create(name, False, **options))

@@ -69,6 +69,13 @@ def unet(levels=7, width=4, channels=(3, 3), norm="batch", seed=0):
     return _used(Holder("model", Holder("model", nn.Sequential(first, child, nn.ReLU(), last, nn.Tanh()))))
 
 
+def as_lenet(state):
+    """The weights of our lenet, under CyCADA's names."""
+    ours = sorted({name.split(".")[0] for name in state}, key=int)
+    names = dict(zip(ours, ("conv_params.0", "conv_params.3", "fc_params", "classifier.2"), strict=True))
+    return {f"{names[name.split('.')[0]]}.{name.split('.')[1]}": tensor for name, tensor in state.items()}
+
+
 def _used(network):
     for module in network.modules():
         if isinstance(module, nn.BatchNorm2d):

@@ -140,7 +140,7 @@ def test_demo_closes_a_real_gap(monkeypatch):
     summary = report("demo")
     assert summary["accuracy_after"] > summary["accuracy_before"] + 0.05
     assert Path(summary["onnx"]).is_file() and Path(summary["report"]).is_file()
-    assert files(summary["restyled"]) == files("cyca-demo/pictures/clean") and len(files(summary["samples"])) == 1200
+    assert files(summary["restyled"]) == files("cyca-demo/pictures/day") and len(files(summary["samples"])) == 1200
     assert "Nothing to do" in cyca(*summary["commands"][2].split()[1:]).stderr
     write("mine/notes.txt", "")
     cyca("demo", "--out", "mine", status=2)

@@ -219,3 +219,14 @@ def test_the_examples():
         [ROOT / "examples/augment.sh", "src", "work", "--steps", "2"], env=os.environ | {"PATH": path}, check=True
     )
     assert len(files("work/samples")) == 24 and report("info", "work/model.safetensors")["kind"] == "classifier"
+
+
+def test_setup_of_format_version_1_is_still_followed():
+    for name, sample in ("setup", "augment-setup-v1"), ("model", "run-v1/m"):
+        write(f"out/.cyca/{name}.safetensors", (ROOT / f"tests/formats/{sample}.safetensors").read_bytes())
+    before = snapshot("out")
+    result = augment(
+        ROOT / "tests/formats/run-v1/m.safetensors", "out", src=bars("src", 2), config='augmentations = ["tone"]'
+    )
+    assert "Styles in use: tone." in result.stderr and len(files("out")) == 12
+    assert before.items() <= snapshot("out").items()

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
-import timm
 import torch
 from helpers import (
     ROOT,
@@ -127,13 +126,6 @@ def test_grey_16_bit_domains_come_out_at_their_own_depth():
     cyca("translate", "--src", "src", "--ckpt", "g/g_st.safetensors")
     made = load("src-translated/0.png")
     assert made.dtype == np.uint16 and made.shape == (80, 96) and len(np.unique(made)) > 1000 and made.mean() > 20_000
-
-
-@pytest.fixture
-def backbones(monkeypatch):
-    """Random weights in place of downloads."""
-    create = timm.create_model
-    monkeypatch.setattr(timm, "create_model", lambda name, pretrained=False, **options: create(name, False, **options))
 
 
 def test_photos_are_compared_by_clusters_or_by_a_segmenters_classes(backbones):

@@ -1,5 +1,6 @@
-"""The demo's two domains: six signs, filled and clean in one, and sketched on rough walls in the other."""
+"""The demo's pictures: six signs, clean and weathered, and streets, by day and on a hazy evening."""
 
+import itertools
 import math
 from pathlib import Path
 
@@ -10,6 +11,18 @@ from cyca.data.images import Picture, encode
 from cyca.files import write_whole
 
 SIDE, SUPERSAMPLING = 32, 3
+STREET = 160, 96
+# By day, and in the evening.
+PAINTS = {
+    "zenith": ((70, 140, 235), (150, 135, 175)),
+    "horizon": ((185, 220, 250), (250, 195, 140)),
+    "grass": ((90, 185, 70), (125, 115, 55)),
+    "leaves": ((35, 135, 55), (80, 80, 45)),
+    "wall": ((215, 205, 195), (215, 160, 125)),
+    "window": ((60, 95, 140), (95, 70, 85)),
+    "road": ((105, 105, 115), (110, 85, 80)),
+    "line": ((245, 245, 245), (245, 205, 160)),
+}
 
 
 def _polar(radii: list[float], repeats: int) -> np.ndarray:
@@ -61,8 +74,48 @@ def draw_domains(folder: Path, per_class: int = 200) -> tuple[Path, Path, Path]:
     for part, count, sorted_by_class in parts:
         for index in range(count * len(names)):
             name = names[index % len(names)]
-            pixels = draw_sign(name, part != "clean", random)
             path = folder / part / (name if sorted_by_class else "") / f"{index:04}.png"
-            if not path.exists():
-                write_whole(path, encode(Picture(pixels), "png"), durable=False)
+            _save(path, draw_sign(name, part != "clean", random))
     return folder / "clean", folder / "weathered", folder / "weathered-test"
+
+
+def draw_street(evening: bool, random: np.random.Generator) -> np.ndarray:
+    (width, height), horizon = (side * SUPERSAMPLING for side in STREET), int(random.integers(150, 190))
+    zenith, haze = (np.array(PAINTS[name][evening]) for name in ("zenith", "horizon"))
+    sky = np.linspace(zenith, haze, horizon).astype(np.uint8)[:, None].repeat(width, 1)
+    canvas = Image.new("RGB", (width, height), PAINTS["grass"][evening])
+    canvas.paste(Image.fromarray(sky))
+    pen, road = ImageDraw.Draw(canvas), horizon + 35
+
+    def paint(name: str, spread: float = 0) -> tuple[int, ...]:
+        return tuple(
+            (PAINTS[name][evening] * (1 - random.uniform(0, spread) - random.uniform(0, spread / 2, 3))).astype(int)
+        )
+
+    for left in random.integers(-30, width, 5).tolist():
+        columns, floors = random.integers(2, 6, 2).tolist()
+        pen.rectangle((left, horizon - 24 * floors - 8, left + 20 * columns + 8, horizon + 4), paint("wall", 0.3))
+        for x, y in itertools.product(range(columns), range(1, floors + 1)):
+            pen.rectangle(
+                (left + 20 * x + 9, horizon - 24 * y, left + 20 * x + 19, horizon - 24 * y + 12), paint("window")
+            )
+    for x, radius in random.integers((0, 14), (width, 28), (4, 2)).tolist():
+        pen.line((x, horizon - 10, x, horizon + 22), paint("window"), 5)
+        pen.circle((x, horizon - radius + 2), radius, paint("leaves", 0.2))
+    pen.rectangle((0, road, width, height), paint("road", 0.1))
+    for x in range(int(random.integers(-60, 0)), width, 70):
+        pen.line((x, road + 42, x + 36, road + 42), paint("line"), 4)
+    return np.asarray(canvas.reduce(SUPERSAMPLING))
+
+
+def draw_streets(folder: Path, count: int = 100) -> tuple[Path, Path]:
+    """No street is in both folders."""
+    random, folders = np.random.default_rng(1), (folder / "day", folder / "evening")
+    for (evening, part), index in itertools.product(enumerate(folders), range(count)):
+        _save(part / f"{index:04}.png", draw_street(bool(evening), random))
+    return folders
+
+
+def _save(path: Path, pixels: np.ndarray) -> None:
+    if not path.exists():
+        write_whole(path, encode(Picture(pixels), "png"), durable=False)

@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import os
+import struct
 import sys
 import warnings
 import zlib
@@ -175,6 +176,10 @@ def _check_size(width: int, height: int) -> None:
 
 
 def _decode_other(data: bytes, kind: str, palette_indices: bool) -> tuple[np.ndarray, int, dict[str, Any]]:
+    # Reading a header through Pillow costs more than decoding a tiny PNG. Here the pixels follow it at once.
+    if kind == "png" and data[37:41] == b"IDAT" and data[24] >= 8 and not data[28] and b"eXIf" not in data:
+        _check_size(*struct.unpack(">II", data[16:24]))
+        return imagecodecs.png_decode(data), 1, {}
     image = _READERS[kind](io.BytesIO(data))
     _check_size(*image.size)
     if getattr(image, "n_frames", 1) > 1:

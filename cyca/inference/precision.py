@@ -10,8 +10,9 @@ from torch.nn import functional as F
 from cyca.devices import cpu_has_bfloat16, cpu_has_vnni
 from cyca.errors import UsageError
 
-# The promise is 45 dB. A folder's worst frames lie up to 4 dB below the small pictures that are checked.
-REQUIRED_PSNR = 49.0
+# The promise is 45 dB. Whole frames lie up to 4 dB below the small pictures that are checked, and up to 9 dB in int8,
+# whose steps grow with a frame's rare peaks.
+REQUIRED_PSNR = {"int8": 54.0, "bfloat16": 49.0, "float16": 49.0}
 
 
 def precisions(device: torch.device) -> list[str]:

@@ -165,6 +165,6 @@ class Restyler:
             if not is_out_of_memory(error):
                 raise
             return False
-        if measured < REQUIRED_PSNR:
+        if measured < REQUIRED_PSNR[precision]:
             log.info("This generator is too sensitive for %s (%.0f dB in a check). Stepping up.", precision, measured)
-        return measured >= REQUIRED_PSNR
+        return measured >= REQUIRED_PSNR[precision]

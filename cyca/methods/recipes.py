@@ -160,4 +160,4 @@ def ascent_defaults(recipe: str, strength: float) -> dict[str, Any]:
     """For `augment`. In the default recipe, random styles do what the auto-encoder's term is for."""
     if recipe == "mada":
         return {"gamma": 5 * strength}
-    return {"ascent_steps": 2, "ascent_levels": 2 * strength, "ascent_cells": 2, "beta": 0}
+    return {"ascent_steps": 1, "ascent_levels": 4 * strength, "ascent_cells": 2, "beta": 0}

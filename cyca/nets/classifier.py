@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from cyca.errors import CycaError
+from cyca.nets.attention import fast_attention
 from cyca.nets.models import Preprocessing, TaskModel, trace_work
 
 
@@ -31,7 +32,8 @@ class Classifier(TaskModel):
         self._head = ""
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.network(self.standardise(x))
+        with fast_attention(x):
+            return self.network(self.standardise(x))
 
     def _name_of(self, wanted: nn.Module) -> str:
         return next(name for name, module in self.network.named_modules() if module is wanted)

@@ -181,7 +181,8 @@ class TrainingOps(PlainOps):
             return super().conv(layer, *parts)
         x = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
         if layer.reflect:
-            x = F.pad(x, [layer.padding] * 4, mode="reflect")
+            with torch.autocast(x.device.type, enabled=False):  # or a CPU would pad in float32
+                x = F.pad(x, [layer.padding] * 4, mode="reflect")
         x = x.contiguous(memory_format=torch.channels_last)
         if layer.works_in_blocks:
             y = in_blocks(x, layer.block_weight()).permute(0, 3, 1, 2)

@@ -71,7 +71,9 @@ def train(method: Method, stage: Stage) -> Position:
     torch.manual_seed(seed_of(stage.seed, stage.name, position.step, ranks.rank))
     recorder = _Recorder(stage, position)
     started = time.monotonic() - position.seconds
-    pause = SECONDS_BETWEEN_SAVES * max(sum(map(Tensor.numel, method.buffers())) / 2**24, 1)  # large states less often
+    trained = [one for optimiser in method.optimisers for group in optimiser.param_groups for one in group["params"]]
+    values = 4 * sum(map(Tensor.numel, trained)) + sum(map(Tensor.numel, method.buffers()))  # with moments and average
+    pause = SECONDS_BETWEEN_SAVES * max(values / 2**24, 1)  # large states less often
     saved, total = position.seconds, budget.steps or math.ceil(budget.seconds or 0)
 
     def draw(weights: Tensor, count: int) -> Tensor:

@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Callable
 from typing import Any
 
-from cyca.data.drawings import draw_domains
+from cyca.data.drawings import draw_domains, draw_streets
 from cyca.errors import UsageError
-from cyca.files import as_path
+from cyca.files import as_path, write_whole
 from cyca.ranks import Ranks
 from cyca.settings import PathLike
 from cyca.workflows.adapting import adapt
@@ -19,7 +19,7 @@ from cyca.workflows.translating import translate
 from cyca.workflows.translator_training import train_translator
 
 log = logging.getLogger(__name__)
-STEPS = {"train": 300, "adapt": 500, "translator": 250}
+STEPS = {"train": 300, "adapt": 500, "translator": 300}
 
 
 def demo(out: PathLike = "cyca-demo", *, device: str = "auto", overwrite: bool = False) -> dict[str, Any]:
@@ -48,17 +48,20 @@ def demo(out: PathLike = "cyca-demo", *, device: str = "auto", overwrite: bool =
     run("export", export, ckpt=adapted, out=exported)
     after = run("eval", evaluate, ckpt=exported, src=test)["accuracy"]
     log.info("Accuracy on weathered signs after adapting: %.1f%%\n", 100 * after)
-    generators, restyled, samples = (folder / name for name in ("generators", "restyled", "samples"))
+    day, evening = draw_streets(folder / "pictures")
+    generators, restyled, samples = (folder / name for name in ("day-to-evening", "day-as-evening", "samples"))
+    if not (config := folder / "offline.toml").exists():
+        write_whole(config, b"regions = 0  # needs no download\ncrop = 96\n")
     run(
         "train translator",
         train_translator,
-        src=clean,
-        tgt=weathered,
-        labeler=adapted,
+        src=day,
+        tgt=evening,
         out=generators,
         steps=STEPS["translator"],
+        config=config,
     )
-    run("translate", translate, src=clean, ckpt=generators / "g_st.safetensors", out=restyled)
+    run("translate", translate, src=day, ckpt=generators / "g_st.safetensors", out=restyled)
     run("augment", augment, src=clean, ckpt=model, out=samples, copies=1)
     return {
         "accuracy_before": before,

@@ -132,7 +132,12 @@ def _read_config(file: Path) -> dict[str, Any]:
         raise UsageError(f"--config: {file} is not a TOML file of up to 64 KiB.")
 
     def tidy(table: dict[str, Any]) -> dict[str, Any]:
-        return {name.lower().replace("-", "_"): tidy(v) if isinstance(v, dict) else v for name, v in table.items()}
+        tidied: dict[str, Any] = {}
+        for written, value in table.items():
+            if (name := written.lower().replace("-", "_")) in tidied:
+                raise UsageError(f"--config: {file} sets {name} twice. Remove one.")
+            tidied[name] = tidy(value) if isinstance(value, dict) else value
+        return tidied
 
     try:
         return tidy(tomllib.loads(read_text(file)))

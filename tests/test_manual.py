@@ -1,0 +1,140 @@
+"""What the manual, --help and the examples tell a user to do."""
+
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import foreign
+import pytest
+import safetensors.torch
+import torch
+from helpers import ROOT, bars, cyca, files, report, scenes, write
+from jobs import JOBS, lay_out, results
+
+import cyca as api
+from cyca.cli import COMMANDS, main
+from cyca.methods import recipes, style_check
+from cyca.workflows import runs, translator_watch
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SCRIPTS = Path(sys.executable).parent
+PATH = f"{SCRIPTS}{os.pathsep}{os.environ['PATH']}"
+
+
+def commands_in(text):
+    """The demo and the commands for several processes have tests of their own."""
+    lines = re.findall(r"^ *cyca (?!demo)(.*)", text.replace("\\\n", " "), re.MULTILINE)
+    return [re.sub(r" --devices \d+", "", line) for line in lines]
+
+
+BLOCKS = {
+    f"{page.name} {index}": commands
+    for page in PAGES
+    for index, block in enumerate(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
+    if (commands := commands_in(block))
+}
+BLOCKS |= {f"{name} --help": commands_in(command.help) for name, command in {**COMMANDS, "cyca": main}.items()}
+
+
+@pytest.fixture(scope="module")
+def users_files(tmp_path_factory):
+    """Everything that the commands name as an input."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("user"))
+        bars("sim", 12), bars("real", 6, shifted=True), bars("real-test", 3, shifted=True)
+        scenes("gta5", 4), scenes("cityscapes", 4, shifted=True), shutil.copytree("gta5/images", "frames")
+        shutil.copy("sim/down/0.png", "in.png")
+        torch.save(foreign.resnet().state_dict(), "latest_net_G_A.pth")
+        api.export("latest_net_G_A.pth", "g_st.safetensors")
+        api.train_model(
+            "sim", "model.safetensors", arch="lenet", steps=60, config={"recipe": "plain", "batch_size": 16}
+        )
+        torch.save(foreign.as_lenet(safetensors.torch.load_file("model.safetensors")), "model.pth")
+        for name in "adapted", "classifier":
+            shutil.copy("model.safetensors", f"{name}.safetensors")
+        shutil.copy(ROOT / "tests/formats/segmenter-v1.safetensors", "segmenter.safetensors")
+        shutil.rmtree("model.safetensors.run")
+    return folder
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_the_commands_run(name, users_files, backbones, monkeypatch):
+    """With a few steps, which are too few for a translator to be sound."""
+    shutil.copytree(users_files, ".", dirs_exist_ok=True)
+    begin = runs.Run.begin
+    monkeypatch.setattr(
+        runs.Run, "begin", lambda run, *_: setattr(run, "budget", runs.Budget()) or begin(run, 3, False)
+    )
+    monkeypatch.setattr(style_check, "PROBE_STEPS", 2)
+    monkeypatch.setattr(translator_watch, "fault_of", lambda *_: (None, "is not judged"))
+    assert BLOCKS[name] or name == "demo --help"
+    for line in BLOCKS[name]:
+        command, given = re.split(r" [|>]", line)[0].partition(" < ")[::2]
+        words = shlex.split(command)
+        out = Path(words[words.index("--out") + 1]) if "--out" in words else None
+        if out and out.is_file():
+            out.unlink()
+        result = cyca(*words, stdin=Path(given).read_bytes() if given else None)
+        assert out.exists() if out else result.stdout_bytes
+
+
+def test_links_in_the_manual_lead_somewhere():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], (
+                page.name,
+                anchor,
+            )
+
+
+def test_the_slurm_examples():
+    lay_out()
+    for name, body in {"srun": 'shift; exec "$@"', "scontrol": "echo 127.0.0.1"}.items():
+        write(f"bin/{name}", f"#!/bin/sh\n{body}\n").chmod(0o755)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    shared = os.environ | {"PATH": f"{Path('bin').absolute()}:{PATH}", "PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"PET_LOCAL_ADDR": "127.0.0.1", "SLURM_JOB_NODELIST": "here", "SLURM_JOB_ID": "1", "SLURM_NNODES": "2"}
+    shared |= {"SLURM_GPUS_ON_NODE": "1", "SLURM_ARRAY_TASK_COUNT": "2"}
+    for script, job in ("adapt", JOBS["adapt"]), ("translate-array", JOBS["translate"]):
+        command = ["bash", ROOT / f"examples/{script}.sbatch", *job.split()[1:]]
+        nodes = [subprocess.Popen(command, env=shared | {"SLURM_ARRAY_TASK_ID": task}) for task in "01"]
+        assert [node.wait(240) for node in nodes] == [0, 0]
+    assert "m.safetensors" in results() and files("work/out") == files("src")
+
+
+def test_completion_offers_commands_recipes_and_paths():
+    def offered(line):
+        words = {"_CYCA_COMPLETE": "bash_complete", "COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
+        return subprocess.check_output([SCRIPTS / "cyca"], env=os.environ | words, text=True).split()
+
+    assert offered("cyca tra") == ["plain,train", "plain,translate"]
+    assert offered("cyca adapt --recipe c") == ["plain,cycada", "plain,confusion"]
+    assert offered("cyca train model --src si") == ["file,si"]
+    script = cyca("completion", "bash").stdout + "complete -p cyca"
+    assert b"_cyca_completion" in subprocess.check_output(["bash", "-c", script])
+
+
+def test_help_imports_nothing_slow():
+    code = "import sys, cyca.cli; assert not {'torch', 'numpy', 'pydantic'} & sys.modules.keys()"
+    assert subprocess.call([sys.executable, "-c", code]) == 0
+
+
+def test_a_new_method_takes_one_file_and_one_recipe(monkeypatch):
+    file, entry = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    write("new/entropy.py", file)
+    monkeypatch.setattr(api.methods, "__path__", [*api.methods.__path__, os.path.abspath("new")])
+    for name, recipe in eval(f"{{{entry}}}", vars(recipes)).items():
+        monkeypatch.setitem(recipes.ADAPT_RECIPES["classifier"], name, recipe)
+    config = {"batch_size": 8, "entropy": 0.2, "source": {"batch_size": 8}}
+    api.adapt(bars("src"), bars("tgt", shifted=True), "m.safetensors", recipe="entropy", steps=60, config=config)
+    assert '"entropy"' in Path("m.safetensors.run/log.jsonl").read_text()
+    assert report("eval", "--ckpt", "m.safetensors", "--src", "src")["accuracy"] > 0.9
