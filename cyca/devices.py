@@ -46,11 +46,14 @@ def cpu_has_vnni() -> bool:
     return allowed and torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    return cpu_has_bfloat16() if device.type == "cpu" else device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+
+
 def mixed_precision(device: torch.device, wanted: bool = True) -> torch.autocast:
     """bfloat16 for convolutions and products, where the device has the instructions."""
-    fast = cpu_has_bfloat16() if device.type == "cpu" else device.type == "cuda" and torch.cuda.is_bf16_supported(False)
     # Cached casts would go stale when weights are updated in the middle of a step.
-    return torch.autocast(device.type, torch.bfloat16, enabled=wanted and fast, cache_enabled=False)
+    return torch.autocast(device.type, torch.bfloat16, enabled=wanted and has_bfloat16(device), cache_enabled=False)
 
 
 @functools.cache

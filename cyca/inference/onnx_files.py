@@ -55,9 +55,9 @@ def trace(graph: nn.Module, example: Tensor, axes: dict[int, str], names: tuple[
     return model
 
 
-def open_session(model: bytes | Path, threads: int = 0) -> Any:
+def open_session(model: bytes | Path) -> Any:
     options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, threads
+    options.log_severity_level = 4
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 

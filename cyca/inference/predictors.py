@@ -12,7 +12,7 @@ from cyca.data.images import check_levels
 from cyca.devices import keep_freed_memory
 from cyca.errors import CycaError, UsageError
 from cyca.inference.precision import float_type, precisions
-from cyca.nets.folding import fold_batch_norms
+from cyca.nets.folding import fold_batch_norms, store_weights_as
 from cyca.nets.pixels import FULL_RANGE, from_signed, to_signed, with_channels
 from cyca.nets.windows import logits_of, mask_of, window_counts
 from cyca.settings import Windows
@@ -52,9 +52,7 @@ class TorchPredictor(Predictor):
         if any(isinstance(module, nn.BatchNorm2d) for module in self.model.modules()):
             fold_batch_norms(self.model, self.model.example(1))
         self.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        for module in self.model.modules():  # or autocast converts these weights for every batch
-            if isinstance(module, nn.Conv2d | nn.Linear):
-                module.to(self.dtype)
+        store_weights_as(self.model, self.dtype)
         keep_freed_memory()
 
     def logits(self, x: Tensor) -> Tensor:

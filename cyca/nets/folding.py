@@ -40,3 +40,10 @@ def fold_batch_norms(network: nn.Module, example: Tensor) -> None:
         for name, norm, conv, weight, bias in reversed(undo):
             conv.weight, conv.bias = weight, bias
             network.set_submodule(name, norm)
+
+
+def store_weights_as(network: nn.Module, dtype: torch.dtype) -> None:
+    """For a fixed network under autocast, which would otherwise convert these weights for every batch."""
+    for module in network.modules():
+        if isinstance(module, nn.Conv2d | nn.Linear):
+            module.to(dtype)

@@ -35,7 +35,7 @@ class Preprocessing(BaseModel, frozen=True, extra="forbid"):
     def to_unit(self, pixels: Tensor, size: tuple[int, int] | None = None) -> Tensor:
         """An NHWC uint8 or uint16 batch as NCHW floats from 0 to 1, at the network's size."""
         low, high = (pixels.dtype == torch.uint16 and self.input_range) or FULL_RANGE[pixels.dtype]
-        x = with_channels((pixels.float() - low) / (high - low), self.channels).permute(0, 3, 1, 2)
+        x = with_channels(pixels.float().sub_(low).div_(high - low), self.channels).permute(0, 3, 1, 2)
         return F.interpolate(x, size or self.size, mode="bilinear", antialias=True)
 
 

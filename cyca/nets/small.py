@@ -16,6 +16,11 @@ def conv_block(
     return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
+def _pooled(block: nn.Sequential) -> tuple[nn.Module, nn.Module]:
+    """The ReLU comes after the pooling, which gives the same for a quarter of the work."""
+    return block[:2], nn.Sequential(nn.MaxPool2d(2, ceil_mode=True), nn.ReLU())
+
+
 class Compact(nn.Module):
     """Sees each image standardised, which it learns from several times faster. What that removes, the mean colour and
     the contrast, joins the features later, because classes may differ by it."""
@@ -25,11 +30,9 @@ class Compact(nn.Module):
         stride = max(round(max(size) / 16), 2)
         self.body = nn.Sequential(
             conv_block(channels, 32, 2 * stride + 1, stride),
-            conv_block(32, 64),
-            nn.MaxPool2d(2, ceil_mode=True),
+            *_pooled(conv_block(32, 64)),
             conv_block(64, 96),
-            conv_block(96, 96),
-            nn.MaxPool2d(2, ceil_mode=True),
+            *_pooled(conv_block(96, 96)),
             nn.Flatten(),
         )
         cells = -(-size[0] // (4 * stride)) * -(-size[1] // (4 * stride))

@@ -16,7 +16,7 @@ from cyca.nets.small import Size
 from cyca.settings import Windows
 
 MOST_AREA, MOST_STRETCH = 13, 2  # of one window, against a known frame
-FLOATS_AT_ONCE = 2**26
+FLOATS_AT_ONCE = 2**20
 
 
 def window_counts(height: Any, width: Any, frame: Size, windows: Windows) -> tuple[Any, Any]:
@@ -64,13 +64,16 @@ def _middles(count: Any, cells: int, step: float, device: torch.device) -> Tenso
 
 
 def mask_of(logits: Tensor, size: Size) -> Tensor:
-    """NHW uint8: the best class at full size. Only classes that win nearby are looked at, so memory stays small."""
+    """NHW uint8: the best class at full size. It goes by bands of rows, and only classes that win somewhere count."""
     winners = logits.max(1).indices.flatten().bincount().nonzero()[:, 0]
-    best = mask = torch.empty(0)
-    for chunk in winners.split(max(FLOATS_AT_ONCE // (len(logits) * size[0] * size[1]), 1)):
-        scores, places = resized(logits[:, chunk].contiguous(memory_format=torch.channels_last), size).max(1)
-        if len(mask):
-            mask, best = torch.where(scores > best, chunk.byte()[places], mask), torch.maximum(scores, best)
-        else:
-            mask, best = chunk.byte()[places], scores
-    return mask
+    (count, _, cells, _), (height, width) = logits.shape, size
+    places, bands = ((torch.arange(height) + 0.5) * (cells / height) - 0.5).clamp(0, cells - 1), []
+    at_once = FLOATS_AT_ONCE * (64 if logits.is_cuda else 1)
+    for band in places.split(max(at_once // (count * len(winners) * width), 1)):
+        first, last = int(band[0]), min(int(band[-1]) + 2, cells)
+        # Widened while there are few rows. What is left is a blend of whole rows.
+        coarse = logits[:, winners, first:last].contiguous(memory_format=torch.channels_last)
+        wide = resized(coarse, (last - first, width)).permute(0, 2, 3, 1).flatten(2)
+        blend = (1 - (band[:, None] - torch.arange(first, last)).abs()).relu().to(wide)
+        bands.append(winners.byte()[(blend @ wide).unflatten(2, (width, -1)).max(3).indices])
+    return torch.cat(bands, 1)

@@ -17,12 +17,13 @@ from cyca.data.images import checked_size, read_file
 from cyca.data.layout import Item, Layout
 from cyca.data.masks import Masks, has_masks
 from cyca.data.sets import as_unit, in_threads, refuse
+from cyca.devices import has_bfloat16
 from cyca.errors import CycaError
 from cyca.files import digest_of_bytes, digest_of_file, locked, write_whole
 from cyca.methods.ascent import Ascent, fit_autoencoder
 from cyca.methods.sampling import Sampler
 from cyca.nets.autoencoders import AutoEncoder
-from cyca.nets.folding import fold_batch_norms
+from cyca.nets.folding import fold_batch_norms, store_weights_as
 from cyca.nets.pixels import conformed
 from cyca.ranks import Ranks
 from cyca.tasks.classification import Classification
@@ -85,6 +86,8 @@ def sampler_for(
             autoencoders[-1].load_state_dict(under(tensors, f"{copy}."))
         if len(tensors) != known:
             write_whole(file, to_safetensors(tensors, {"cyca_setup": json.dumps(notes)}))
+    for network in (model, *autoencoders) if sampler.mixed and has_bfloat16(device) else ():
+        store_weights_as(network, torch.bfloat16)
     return sampler, checkpoint, digest_of_bytes(json.dumps([notes, digest_of_file(model_file)]).encode())
 
 
