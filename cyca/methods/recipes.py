@@ -93,8 +93,8 @@ def _for_scenes(method: str, steps: tuple[int, int], own: dict, **more: Any) -> 
 
 
 def _aligning(loss: str) -> Recipe:
-    """CyCADA's feature stage for GTA5."""
-    framework = {"sharing": "tied", "reads": "logits", "loss": loss, "alignment": 0.1, "learning_rate": 2e-4}
+    """CyCADA's feature stage for GTA5, at a tenth of its weight: more imposes the source's class shares."""
+    framework = {"sharing": "tied", "reads": "logits", "loss": loss, "alignment": 0.01, "learning_rate": 2e-4}
     return _for_scenes("adda:Adda", (850, 450), _SCENE_CRITIC | framework, source="default")
 
 

@@ -1,6 +1,6 @@
 """Which augmentations leave the classes at hand intact. They may differ by colour or orientation alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from cyca.training.loop import Budget, Stage, seed_of, train
 
 PROBE_STEPS = 200
 MOST_CLASSES = 40
+RETRIED_PAIRS, RETRIED_IMAGES = 3, 24  # images of each class
 
 
 class _OneFamilyEach(Feed):
@@ -58,8 +59,6 @@ def safe_families(
     present = images.classes_of(order[:held])
     judged = order[:held][torch.isin(present, present[:MOST_CLASSES])]
     count = min(max(4 * len(present[:MOST_CLASSES].unique()), 64), 160) if pretrained else 600
-    x, labels = (part.to(feed.device) for part in images.take(judged[:count]))
-    x = as_unit(x)
     probe.eval()
 
     @torch.no_grad()
@@ -67,17 +66,31 @@ def safe_families(
         with mixed_precision(feed.device):
             return torch.cat([probe.late(probe.early(part))[0].float() for part in views.split(feed.chunk)])
 
-    clean = features(x)
-    before = _separation(clean, clean, labels)
-    clear = before > 0.7
-    if not clear.any():  # too few images, or too hard a task, to tell
-        return []
-    safe = []
+    def trial(indices: Tensor) -> Callable[[str], Tensor]:
+        """For a family and each two classes of these images, the share of their separation that is kept."""
+        x, labels = (part.to(feed.device) for part in images.take(indices))
+        clean = features(x := as_unit(x))
+        before = _separation(clean, clean, labels)
+
+        def kept(family: str) -> Tensor:
+            changed = x.flip(3) if family == "flip" else augment(x, [family], always=True)[0]
+            return torch.where(before > 0.7, _separation(features(changed), clean, labels) / before, torch.inf).cpu()
+
+        return kept
+
+    first, classes, safe = trial(judged[:count]), images.classes_of(judged[:count]).unique(), []
     for family in families:
-        changed = x.flip(3) if family == "flip" else augment(x, [family], always=True)[0]
-        kept = _separation(features(changed), clean, labels)[clear] / before[clear]
-        if kept.min() >= (0.7 if family == "flip" else 0.62):
-            safe.append(family)
+        kept, least = first(family), 0.7 if family == "flip" else 0.62
+        if kept.isinf().all():  # too few images, or too hard a task, to tell
+            return []
+        # Among hundreds of pairs with a few images each, some fail by chance. The worst are tried again on more.
+        if kept.min() < least and count < min(RETRIED_IMAGES * len(classes), len(judged)):
+            worst = kept.flatten().topk(RETRIED_PAIRS, largest=False).indices
+            suspects = classes[torch.cat([worst // len(classes), worst % len(classes)])]
+            theirs = judged[torch.isin(images.classes_of(judged), suspects)]
+            again = trial(theirs[: RETRIED_IMAGES * len(suspects.unique())])(family)
+            kept = kept if again.isinf().all() else again
+        safe += [family] * bool(kept.min() >= least)
     return safe
 
 

@@ -157,7 +157,8 @@ def _conclude(
         refit_head(bench.model, source, target)
     chosen, aside = "adapted", ""
     if "translated" in models and bench.general.guard:
-        last = judge(models["translated"], bench.model, source, target)
+        # An untied encoder leaves the source behind, and translation has made the domains mix on purpose.
+        last = judge(models["translated"], bench.model, source, target, fair=source.of_scenes)
         if not last.improved:
             bench.model.load_state_dict(models["translated"].state_dict())
             aside = f"The feature stage is dropped. {last.reason} As for translation: "
