@@ -162,7 +162,10 @@ def measure(command: str, network: str, images: str, out: Path) -> list[str]:
         plain = plain_inference(command, options.get("ckpt"), paths)
     elif command == "train model":
         plain = plain_training(options["ckpt"], paths)
-    return [*(f"{seconds:.1f}" if seconds else "" for seconds in (whole, inside, plain, limit)), f"{peak:.2f}"]
+    return [
+        *(f"{seconds:.{1 + (seconds < 1)}f}" if seconds else "" for seconds in (whole, inside, plain, limit)),
+        f"{peak:.2f}",
+    ]
 
 
 with tempfile.TemporaryDirectory() as temporary:

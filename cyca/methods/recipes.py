@@ -17,6 +17,7 @@ class Recipe:
     small: dict[str, Any] = field(default_factory=dict)  # for a network that is trained whole
     large: dict[str, Any] = field(default_factory=dict)  # for a pretrained backbone
     augments: bool = False
+    leaves_out: tuple[str, ...] = ()  # families of augmentation
     source: str = "plain"  # how `adapt` trains a source model, if it has none
     small_source: dict[str, Any] = field(default_factory=dict)  # over that recipe's `small`
     translates: bool = False  # whether `adapt` first restyles the source and trains on that
@@ -68,6 +69,9 @@ _CLASSIFIER_ADAPTING = {
         _FINE_TUNING | {"steps": 200, "fitted_teacher": True, "confidence": 0.7, "source_first": 0},
         augments=True,
         source="default",
+        # These prepare a model for unseen domains, but self-training ends worse with them.
+        leaves_out=("clutter", "stroke"),
+        small_source={"ascent_share": 0},
     ),
     "adda": _adversarial({"learning_rate": 1e-4}),
     "cycada": replace(

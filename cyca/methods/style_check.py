@@ -12,7 +12,7 @@ from cyca.methods.supervised import Supervised, Supervision
 from cyca.nets.models import TaskModel
 from cyca.ranks import Ranks
 from cyca.tasks.classification import Classification
-from cyca.training.augmentation import FAMILIES, FOR_PRETRAINED, augment
+from cyca.training.augmentation import augment
 from cyca.training.feeds import Feed, View
 from cyca.training.loop import Budget, Stage, seed_of, train
 
@@ -34,7 +34,7 @@ class _OneFamilyEach(Feed):
 
 
 def safe_families(
-    images: ImageSet, probe: TaskModel, pretrained: bool, seed: int, tried: Sequence[str] = ()
+    images: ImageSet, probe: TaskModel, pretrained: bool, seed: int, families: Sequence[str]
 ) -> list[str]:
     """The families under which every two classes that `probe` tells apart stay apart.
 
@@ -42,7 +42,6 @@ def safe_families(
     is merely new to it would look like one that destroys a class. Flips are not trained on, because a mirrored sign
     can be learnt and still never occur.
     """
-    families = tried or (FOR_PRETRAINED if pretrained else FAMILIES)
     torch.manual_seed(seed_of(seed, "augmentation check"))
     order = images.spread(len(images))
     # A trained probe must be judged on other images, or it would know them by heart under any change.

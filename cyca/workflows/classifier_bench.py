@@ -15,6 +15,7 @@ from cyca.methods.recipes import Recipe
 from cyca.methods.style_check import safe_families
 from cyca.nets.backbones import input_size
 from cyca.tasks.classification import Classification
+from cyca.training.augmentation import FAMILIES, FOR_PRETRAINED
 from cyca.training.config import Optimisation
 from cyca.training.feeds import Feed
 from cyca.training.loop import Stage, seed_of
@@ -69,9 +70,10 @@ class ClassifierBench(Workbench):
     def source_images(self, to_unit: ToUnit | None = None) -> ImageSet:
         return self.read(self.items, self.labels, to_unit)
 
-    def check_families(self, source: ImageSet) -> list[str]:
+    def check_families(self, source: ImageSet, without: Sequence[str] = ()) -> list[str]:
         probe = self.model if self.large else self.small_probe(self.checkpoint.card.preprocessing.size)
-        return safe_families(source, probe, self.large, self.general.seed)
+        tried = [family for family in (FOR_PRETRAINED if self.large else FAMILIES) if family not in without]
+        return safe_families(source, probe, self.large, self.general.seed, tried)
 
     def fit(self, recipe: Recipe, settings: Optimisation, stage: Stage, *feeds: Feed) -> int:
         if self.large and len(feeds) == 1 and "ckpt" not in self.files and stage.name == "source":

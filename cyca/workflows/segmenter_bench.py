@@ -88,8 +88,9 @@ class SegmenterBench(Workbench):
     def aim_at(self, targets: Sequence[Item]) -> None:
         self.checkpoint = self.checkpoint.with_card(frame=survey(targets)[0])
 
-    def check_families(self, source: ImageSet) -> list[str]:
+    def check_families(self, source: ImageSet, without: Sequence[str] = ()) -> list[str]:
         torch.manual_seed(seed_of(self.general.seed, "patches"))
         patches, probe = class_patches(source, PATCH_SIDE, PATCHES), self.small_probe((PATCH_SIDE, PATCH_SIDE))
-        tried = ("flip", "colour", "tone", "blur", *["texture"] * (not self.model.frozen_macs))
+        useful = ("flip", "colour", "tone", "blur", *["texture"] * (not self.model.frozen_macs))
+        tried = [family for family in useful if family not in without]
         return ["zoom", *safe_families(patches, probe, False, self.general.seed, tried)]

@@ -82,7 +82,7 @@ class Workbench:
     def source_images(self, to_unit: ToUnit | None = None) -> ImageSet:
         raise NotImplementedError
 
-    def check_families(self, source: ImageSet) -> list[str]:
+    def check_families(self, source: ImageSet, without: Sequence[str] = ()) -> list[str]:
         raise NotImplementedError
 
     def target_part(self, layout: Layout) -> Layout:
@@ -155,7 +155,7 @@ class Workbench:
         linear = self.kind == "classifier" and self.model.trains_head_alone
         if self.general.augmentations is not None or not any(recipe.augments for recipe in recipes) or linear:
             return self.general.augmentations or []
-        return run.once("augmentations", lambda: self.check_families(source))
+        return run.once("augmentations", lambda: self.check_families(source, recipes[0].leaves_out))
 
     def feeds(self, sets: Sequence[ImageSet], families: Sequence[str], caches: bool = True) -> list[Feed]:
         mixed = self.general.mixed_precision
