@@ -24,12 +24,6 @@ def choose_device(name: str = "auto") -> torch.device:
     return torch.device(wanted)
 
 
-def cpu_cores() -> int:
-    """This process's share of them."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
-
-
 def _onednn_cap() -> str:
     return os.environ.get("ONEDNN_MAX_CPU_ISA", "ALL").upper()
 

@@ -1,6 +1,8 @@
 """What every command shares: the common options, the two streams and the exit status."""
 
+import atexit
 import functools
+import gc
 import json
 import logging
 import os
@@ -50,6 +52,9 @@ def common(function: Callable[..., Any]) -> Callable[..., Any]:
         if hasattr(sys.stdout, "reconfigure"):  # file names need not be valid text
             sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+        # Sweeping PyTorch's objects, as it loads and again at the end, takes a good part of a short run.
+        gc.set_threshold(*gc.get_threshold()[:2], 1000)
+        atexit.register(gc.freeze)
         try:
             if devices > 1:
                 from cyca.cli.workers import run_in_workers

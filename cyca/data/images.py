@@ -17,6 +17,7 @@ from PIL import BmpImagePlugin, ExifTags, Image, JpegImagePlugin, PngImagePlugin
 
 from cyca.errors import CycaError, explain
 from cyca.settings import FORMAT_OF_SUFFIX, MAX_FILE_BYTES, MAX_PIXELS, MAX_SIDE, STANDARD_STREAM, PathLike
+from cyca.threads import cpu_cores
 
 QUALITY = 95
 
@@ -220,7 +221,7 @@ def _decode_tiff(data: bytes, kind: str, palette_indices: bool) -> tuple[np.ndar
             raise CycaError(f"it is a TIFF in the {colours(page.photometric).name} colour space. {_REMEDY}")
         if any(start + size > len(data) for start, size in zip(page.dataoffsets, page.databytecounts, strict=False)):
             raise EOFError("the pixels end early")
-        planes = page.asarray(maxworkers=1)
+        planes = page.asarray(maxworkers=_tiff_threads(page.size))
         planes = np.moveaxis(planes, 0, -1) if page.axes.startswith("S") else np.atleast_3d(planes)
         white = 255 if page.bitspersample <= 8 else 2**page.bitspersample - 1
         tags: dict[str, Any] = {"icc_profile": page.iccprofile} if page.iccprofile else {}
@@ -240,6 +241,11 @@ def _decode_tiff(data: bytes, kind: str, palette_indices: bool) -> tuple[np.ndar
         if "XResolution" in page.tags and page.resolutionunit != tifffile.RESUNIT.NONE:
             tags["dpi"] = page.get_resolution(tifffile.RESUNIT.INCH)
         return planes, int(page.tags.valueof("Orientation", 1)), tags
+
+
+def _tiff_threads(values: int) -> int:
+    """Usual images keep the cores busy side by side. A very large one comes alone."""
+    return min(cpu_cores(), 8) if values > 2**24 else 1
 
 
 def _upright(planes: np.ndarray, orientation: int) -> np.ndarray:
@@ -314,5 +320,6 @@ def _encode_tiff(planes: np.ndarray, colour: bool, alpha: bool, tags: dict[str, 
         resolution=tags.get("dpi"),
         iccprofile=tags.get("icc_profile"),
         metadata=None,
+        maxworkers=_tiff_threads(planes.size),
     )
     return buffer.getvalue()

@@ -18,10 +18,11 @@ from cyca.data.images import Picture, checked_size, decode, read_file
 from cyca.data.labels import class_positions, folded, listed
 from cyca.data.layout import Item, Layout
 from cyca.data.legends import COLOURED, IGNORED, Colour, Legend
-from cyca.data.sets import ImageSet, ToUnit, in_threads, refuse
+from cyca.data.sets import ImageSet, ToUnit, refuse
 from cyca.errors import CycaError
 from cyca.files import digest_of_bytes, digest_of_file
 from cyca.progress import progress
+from cyca.threads import in_threads
 
 log = logging.getLogger(__name__)
 SHAPE_TOLERANCE = 0.05

@@ -2,10 +2,7 @@
 
 import contextlib
 import copy
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -13,32 +10,14 @@ from torch import Tensor
 
 from cyca.data.images import check_levels, decode, read_file
 from cyca.data.layout import Item
-from cyca.devices import cpu_cores
 from cyca.errors import CycaError
 from cyca.files import digest_of_bytes
 from cyca.progress import progress
+from cyca.threads import cpu_cores, in_threads
 
-Result = TypeVar("Result")
 ToUnit = Callable[[Tensor], Tensor]
 KEPT_BYTES = 2**31
 NAMED_PROBLEMS = 20
-
-
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(cpu_cores(), 32), "cyca")
-
-
-def in_threads(function: Callable[[Any], Result], items: Sequence[Any], chunk: int = 1) -> Iterator[Result]:
-    """An ordered map that runs only a little ahead of its consumer."""
-    stride = 8 * chunk * cpu_cores()
-    for start in range(0, len(items), stride):
-        chunks = [
-            items[first : min(first + chunk, start + stride)]
-            for first in range(start, min(start + stride, len(items)), chunk)
-        ]
-        for results in _pool().map(lambda some: [function(item) for item in some], chunks):
-            yield from results
 
 
 def refuse(problems: Sequence[tuple[str, object]]) -> None:

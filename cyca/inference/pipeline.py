@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cyca.devices import cpu_cores
 from cyca.errors import CycaError, is_out_of_memory
+from cyca.threads import cpu_cores
 
 Job = TypeVar("Job")
 Context = TypeVar("Context")

@@ -16,7 +16,7 @@ from cyca.checkpoints.tensors import Tensors, read_tensors, to_safetensors, unde
 from cyca.data.images import checked_size, read_file
 from cyca.data.layout import Item, Layout
 from cyca.data.masks import Masks, has_masks
-from cyca.data.sets import as_unit, in_threads, refuse
+from cyca.data.sets import as_unit, refuse
 from cyca.devices import has_bfloat16
 from cyca.errors import CycaError
 from cyca.files import digest_of_bytes, digest_of_file, locked, write_whole
@@ -28,6 +28,7 @@ from cyca.nets.pixels import conformed
 from cyca.ranks import Ranks
 from cyca.tasks.classification import Classification
 from cyca.tasks.segmentation import Segmentation
+from cyca.threads import in_threads
 from cyca.training.augmentation import IN_PLACE
 from cyca.training.loop import seed_of
 from cyca.workflows.benches import bench_for

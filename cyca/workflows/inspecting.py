@@ -1,7 +1,6 @@
 """`cyca info`: describe a checkpoint, or a data folder and its problems."""
 
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,7 @@ from cyca.errors import CycaError, UsageError
 from cyca.files import as_path
 from cyca.progress import progress
 from cyca.settings import PathLike
-
-_CHUNK = 256
+from cyca.threads import in_threads
 
 
 def info(path: PathLike, *, key: str | None = None) -> dict[str, Any]:
@@ -57,13 +55,13 @@ def _describe_data(path: Path) -> dict[str, Any]:
     items, problems = layout.items, list(layout.unreadable)
     masks = sum(item.mask is not None for item in items)
     counts: dict[str, Counter] = {"formats": Counter(), "modes": Counter(), "sizes": Counter()}
-    with ThreadPoolExecutor(4) as pool, progress("Checking", len(items)) as advance:
-        for start in range(0, len(items), _CHUNK):
-            for facts, found in pool.map(lambda item: _check(item, masks > 0), items[start : start + _CHUNK]):
-                problems += found
-                for name, value in facts.items():
-                    counts[name][value] += 1
-            advance(min(start + _CHUNK, len(items)))
+    chunk = min(len(items) // 64 + 1, 64)  # handing a tiny file to a thread costs more than decoding it
+    with progress("Checking", len(items)) as advance:
+        for done, (facts, found) in enumerate(in_threads(lambda item: _check(item, masks > 0), items, chunk), 1):
+            problems += found
+            for name, value in facts.items():
+                counts[name][value] += 1
+            advance(done)
     shares: dict[str, float] = {}
     if masks:
         shares, refused = _read_masks(layout)

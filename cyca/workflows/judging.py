@@ -12,7 +12,7 @@ from torch import Tensor
 from cyca.checkpoints.format import GeneratorCheckpoint
 from cyca.data.images import check_levels, read_picture
 from cyca.data.layout import Item
-from cyca.data.sets import in_threads, survey
+from cyca.data.sets import survey
 from cyca.errors import CycaError
 from cyca.inference.predictors import OnnxPredictor, Predictor, predictor_for
 from cyca.inference.restyler import Restyler
@@ -20,6 +20,7 @@ from cyca.nets.pixels import FULL_RANGE, Range, from_signed, to_signed
 from cyca.progress import progress
 from cyca.ranks import Ranks
 from cyca.settings import Shard
+from cyca.threads import in_threads
 from cyca.workflows.folders import Summary
 from cyca.workflows.loading import load_labeler
 
