@@ -16,7 +16,7 @@ class LostRank(CycaError):
 def is_out_of_memory(error: BaseException) -> bool:
     # PyTorch's allocators, oneDNN and ONNX Runtime raise errors that only their words tell apart.
     words = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "Failed to allocate memory")
-    return isinstance(error, MemoryError) or any(word in str(error) for word in words)
+    return type(error).__name__.endswith("MemoryError") or any(word in str(error) for word in words)
 
 
 def explain(error: BaseException) -> str:

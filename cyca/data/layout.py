@@ -60,7 +60,7 @@ def recognise(src: Path, option: str = "--src", without: Path | None = None) -> 
 def from_paths(paths: list[str], root: Path) -> Layout:
     """Listed images. Their root is raised until it holds them all, so that no relative path climbs out of it."""
     # A leading // would survive abspath, and leave a relative path that starts at the root.
-    base, *absolute = (re.sub("^//", "/", os.path.abspath(path)) for path in (root, *paths))
+    base, *absolute = (re.sub("^//", "/", os.path.abspath(path)) for path in (str(root), *paths))
     if not all(path.startswith(os.path.join(base, "")) for path in absolute):
         root = Path(base := os.path.commonpath([os.path.dirname(path) for path in absolute]))
     start = len(os.path.join(base, ""))
