@@ -222,3 +222,13 @@ def test_fused_kernels_match_the_plain_ones(shape, dtype, pad, slope, adds):
     for kernels, out in zip((plain, fused), outs, strict=True):
         kernels.activate(x, affine, slope, out, 8, skip if adds else None)
     torch.testing.assert_close(outs[1], outs[0], atol=1e-4, rtol=1e-2 if dtype == torch.bfloat16 else 1e-4)
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "factor"), [(3, 3, 4), (1, 3, 12), (3, 1, 8), (1, 1, 4)])
+def test_fused_repainting_equals_plain(inputs, outputs, factor):
+    torch.manual_seed(0)
+    x, recipes = torch.rand(2, inputs, 13, 5 * factor) * 2 - 1, torch.randn(2, 3, 5, (inputs + 2) * outputs + 2) / 5
+    recipes[..., -2:] *= 15  # beyond the table of gains
+    arguments = x, 3, recipes, torch.linspace(0, 2, 8), outputs
+    fused = kernels_for(torch.device("cpu")).repaint(*arguments)
+    torch.testing.assert_close(fused, plain.repaint(*arguments), atol=1e-4, rtol=0)

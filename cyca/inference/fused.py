@@ -11,12 +11,11 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from cyca.inference.convolutions import Convolve, Int8Convolution, floating_convolution
 from cyca.inference.kernels import kernels_for
 from cyca.nets.generators import Generator
-from cyca.nets.ops import BLOCK, DETAIL_REACH, EPSILON, Layer, PlainOps, repainted
+from cyca.nets.ops import BLOCK, DETAIL_REACH, EPSILON, Layer, PlainOps
 
 Rows = Callable[[int, int], Tensor]
 
@@ -118,15 +117,11 @@ class FusedOps:
 
         def rows(start: int, stop: int) -> Tensor:
             top, bottom = max(start - DETAIL_REACH, 0), min(stop + DETAIL_REACH, height)
-            first, last = max(top // factor - 1, 0), min(bottom // factor + 2, cells)
-            coarse = self._gather([recipes], first, last, dtype=torch.float32).permute(0, 3, 1, 2).contiguous()
-            # Widened while there are few rows. What is left is a blend of whole rows.
-            wide = F.interpolate(coarse, (last - first, width), mode="bilinear")
-            places = ((torch.arange(top, bottom, device=self.device) + 0.5) / factor - 0.5).clamp(0, cells - 1) - first
-            blend = (1 - (places[:, None] - torch.arange(last - first, device=self.device)).abs()).relu()
+            first, last = max((start - factor // 2) // factor, 0), min((stop + factor // 2) // factor + 1, cells)
+            coarse = self._gather([recipes], first, last, dtype=torch.float32)
+            places = ((torch.arange(start, stop, device=self.device) + 0.5) / factor - 0.5).clamp(0, cells - 1) - first
             x = image.rows(top, bottom).permute(0, 3, 1, 2).contiguous() / image.gain
-            y = repainted(x, blend @ wide, channels)[:, :, start - top : stop - top]
-            return y.clamp_(-1, 1).permute(0, 2, 3, 1)
+            return self.kernels.repaint(x, start - top, coarse, places, channels).permute(0, 2, 3, 1)
 
         return Features((count, height, width, channels), rows)
 

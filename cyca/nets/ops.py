@@ -118,14 +118,18 @@ def details(luma: Tensor) -> Tensor:
     return torch.cat(bands, 1)
 
 
+def detail_gains(sharpening: Tensor) -> Tensor:
+    """From a third of the detail to nearly three times."""
+    return (3 * sharpening).tanh().exp() - 1
+
+
 def repainted(x: Tensor, recipes: Tensor, channels: int) -> Tensor:
     """A colour matrix, an offset, a tone curve and sharpening, for NCHW maps of one size. All zeros change nothing."""
     luma = conformed(x, 1, x.shape[2:])
     colours, sharpening = recipes.tensor_split([-2], 1)
     *columns, offset = colours.split(channels, 1)
     y = conformed(x, channels, x.shape[2:]) + offset
-    gains = (3 * sharpening).tanh().exp() - 1  # from a third of the detail to nearly three times
-    y = y + (gains * details(luma)).sum(1, keepdim=True)
+    y = y + (detail_gains(sharpening) * details(luma)).sum(1, keepdim=True)
     for column, term in zip(columns, [*x.split(1, 1), luma * luma], strict=True):
         y = torch.addcmul(y, column, term)
     return y

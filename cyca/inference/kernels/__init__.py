@@ -1,7 +1,7 @@
 """The work between two convolutions, in one pass over memory each.
 
 `plain` is the reference. `cpu` (Numba) and `cuda` (Triton) are fused forms with the same functions.
-All tensors are contiguous NHWC, and nothing here has gradients.
+Tensors are contiguous NHWC unless a function says otherwise, and nothing here has gradients.
 """
 
 import functools

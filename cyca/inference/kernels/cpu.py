@@ -10,12 +10,17 @@ from numba.extending import overload
 from torch import Tensor
 
 from cyca.inference.kernels.plain import standardising_affine
+from cyca.nets.ops import detail_gains, details
+from cyca.nets.pixels import conformed
 
-__all__ = ["activate", "row_moments", "standardising_affine"]
+__all__ = ["activate", "repaint", "row_moments", "standardising_affine"]
 
 # Sharing PyTorch's OpenMP threads keeps two pools from spinning against each other.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
 _OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "fastmath": {"contract", "nsz", "nnan"}}
+# Numba computes tanh and exp one value at a time, so the gains come from a table. They are flat beyond its ends.
+_GAIN_REACH, _GAIN_STEPS = 3, 1024  # steps for each unit
+_GAINS = detail_gains(torch.arange(2 * _GAIN_REACH * _GAIN_STEPS + 2, device="cpu") / _GAIN_STEPS - _GAIN_REACH).numpy()
 
 
 def _load(value: Any) -> Any:
@@ -117,6 +122,62 @@ def _activate_rows(x: Any, affine: Any, slope: Any, out: Any, channel: int, skip
         _activate_row(np.int64(index), x, affine, slope, out, channel, skip)
 
 
+@numba.njit(parallel=True, **_OPTIONS)
+def _widen(cells: Any, wide: Any, factor: int) -> None:
+    """Bilinearly, from rows of cells. Half a cell is left over at each end."""
+    _, width, channels = cells.shape
+    for row in numba.prange(len(cells)):
+        line = np.empty(width + 2, np.float32)
+        for channel in range(channels):
+            for cell in range(width):
+                line[cell + 1] = cells[row, cell, channel]
+            line[0], line[-1] = line[1], line[-2]
+            for phase in range(factor):
+                share, target = np.float32((phase + 0.5) / factor), wide[row, channel, phase::factor]
+                for cell in range(width + 1):
+                    target[cell] = line[cell] + share * (line[cell + 1] - line[cell])
+
+
+@numba.njit(**_OPTIONS)
+def _add_product(total: Any, term: Any, upper: Any, lower: Any, share: Any) -> None:
+    for w in range(len(total)):
+        total[w] += term[w] * (upper[w] + share * (lower[w] - upper[w]))
+
+
+@numba.njit(**_OPTIONS)
+def _add_detail(total: Any, detail: Any, upper: Any, lower: Any, share: Any, gains: Any) -> None:
+    reach = np.float32(_GAIN_REACH)
+    for w in range(len(total)):
+        sharpening = min(max(upper[w] + share * (lower[w] - upper[w]), -reach), reach)
+        place = (sharpening + reach) * np.float32(_GAIN_STEPS)
+        step = min(np.uint32(place), np.uint32(len(gains) - 2))
+        total[w] += detail[w] * (gains[step] + (place - np.float32(step)) * (gains[step + np.uint32(1)] - gains[step]))
+
+
+@numba.njit(parallel=True, **_OPTIONS)
+def _repaint_rows(x: Any, luma: Any, detail: Any, above: int, wide: Any, places: Any, gains: Any, out: Any) -> None:
+    count, channels, height, width = out.shape
+    inputs, left = x.shape[1], (wide.shape[3] - width) // 2
+    for index in numba.prange(count * height):
+        n, row = np.int64(index) // height, np.int64(index) % height
+        cell, h = int(places[row]), row + above
+        upper, lower, share = wide[n, cell], wide[n, min(cell + 1, wide.shape[1] - 1)], places[row] - np.float32(cell)
+        grey, sharpened = luma[n, 0, h], np.zeros(width, np.float32)
+        curve, ones = grey * grey, np.ones(width, np.float32)
+        for band in range(2):
+            _add_detail(sharpened, detail[n, band, h], upper[band - 2, left:], lower[band - 2, left:], share, gains)
+        for channel in range(channels):
+            total, own = out[n, channel, row], x[n, channel, h] if inputs == channels else grey
+            for w in range(width):
+                total[w] = own[w] + sharpened[w]
+            for column in range(inputs + 2):
+                term = x[n, column, h] if column < inputs else curve if column == inputs else ones
+                entry = column * channels + channel
+                _add_product(total, term, upper[entry, left:], lower[entry, left:], share)
+            for w in range(width):
+                total[w] = min(max(total[w], np.float32(-1)), np.float32(1))
+
+
 def _array(x: Tensor) -> np.ndarray:
     return (x.view(torch.uint16) if x.dtype == torch.bfloat16 else x).numpy()
 
@@ -141,3 +202,18 @@ def activate(
     _use_torch_threads()
     added = None if skip is None else _array(skip)
     _activate_rows(_array(x), affine.numpy(), np.float32(slope), _array(out), channel, added)
+
+
+def repaint(x: Tensor, above: int, recipes: Tensor, places: Tensor, channels: int) -> Tensor:
+    _use_torch_threads()
+    (count, rows, cells, entries), width = recipes.shape, x.shape[3]
+    wide, out = (
+        torch.empty(count, rows, entries, width + width // cells),
+        torch.empty(count, channels, len(places), width),
+    )
+    _widen(recipes.flatten(0, 1).numpy(), wide.flatten(0, 1).numpy(), width // cells)
+    luma = conformed(x, 1, x.shape[2:]).contiguous()
+    _repaint_rows(
+        x.numpy(), luma.numpy(), details(luma).numpy(), above, wide.numpy(), places.numpy(), _GAINS, out.numpy()
+    )
+    return out

@@ -5,6 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from cyca.inference.kernels.plain import repaint
+
+__all__ = ["activate", "repaint", "row_moments", "standardising_affine"]
+
 _ELEMENTS_PER_BLOCK = 4096
 
 

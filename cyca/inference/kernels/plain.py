@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from cyca.nets.ops import repainted
+
 
 def row_moments(x: Tensor) -> Tensor:
     """[N, H, 4, C]: the mean, variance, minimum and maximum of each row and channel.
@@ -44,3 +46,16 @@ def activate(
         out[:, :, -pad:] = out[:, :, -2 * pad - 1 : -pad - 1].flip(2)
         out[:, :pad] = out[:, pad + 1 : 2 * pad + 1].flip(1)
         out[:, -pad:] = out[:, -2 * pad - 1 : -pad - 1].flip(1)
+
+
+def repaint(x: Tensor, above: int, recipes: Tensor, places: Tensor, channels: int) -> Tensor:
+    """The light generator's output for rows of `x`, from `above` on. Each lies at its place among the `recipes`' rows.
+
+    `x` and the result are NCHW, since they have few channels.
+    """
+    cells, below = recipes.shape[1], x.shape[2] - above - len(places)
+    # Widened while there are few rows. What is left is a blend of whole rows.
+    wide = F.interpolate(recipes.permute(0, 3, 1, 2).contiguous(), (cells, x.shape[3]), mode="bilinear")
+    blend = (1 - (places[:, None] - torch.arange(cells, device=x.device)).abs()).relu()
+    y = repainted(x, F.pad(blend, (0, 0, above, below)) @ wide, channels)
+    return y[:, :, above : above + len(places)].clamp_(-1, 1)
