@@ -140,6 +140,14 @@ def codec_seconds(paths: list[Path], writes: bool) -> float:
     return scaled(work, paths[:1000]) * max(len(paths) / 1000, 1) / cpu_cores() if paths else 0
 
 
+def arithmetic_seconds(work: Callable[[], object]) -> float:
+    """From a run of its own, since the profiler fragments the heap and slows everything else."""
+    with torch.profiler.profile() as profile:
+        work()
+    events = profile.profiler.kineto_results.events()
+    return sum(event.duration_ns() for event in events if ARITHMETIC.fullmatch(event.name())) / 1e9
+
+
 def measure(command: str, network: str, images: str, out: Path) -> list[str]:
     options = options_for(command, network, images, out)
     words = [[value] if name == "path" else [f"--{name}", value] for name, value in options.items()]
@@ -148,13 +156,12 @@ def measure(command: str, network: str, images: str, out: Path) -> list[str]:
     )
     shutil.rmtree(out, ignore_errors=True)
     function = getattr(cyca, {"eval": "evaluate"}.get(command, command.replace(" ", "_")))
-    with torch.profiler.profile() as profile:
-        start = time.perf_counter()
-        function(**options)
-        inside = time.perf_counter() - start
+    start = time.perf_counter()
+    function(**options)
+    inside = time.perf_counter() - start
     shutil.rmtree(out, ignore_errors=True)
-    events = profile.profiler.kineto_results.events()
-    arithmetic = sum(event.duration_ns() for event in events if ARITHMETIC.fullmatch(event.name())) / 1e9
+    arithmetic = arithmetic_seconds(lambda: function(**options)) if command != "info" else 0
+    shutil.rmtree(out, ignore_errors=True)
     paths = sorted(loads.images(images).rglob("*.*")) if images else []
     limit = arithmetic + codec_seconds(paths, command in ("translate", "augment"))
     plain = None

@@ -83,7 +83,7 @@ def plain_ascent(ckpt: Path, batches: int) -> float:
 
 def speed() -> None:
     """Ours reads and writes the files too. Its auto-encoder is fitted beforehand, as the plain loop's is given."""
-    src = digit_folders(args.data, "mnist", "train", work, 20_000 if args.device == "cuda" else 1030)
+    src = digit_folders(args.data, "mnist", "train", work, 20_000 if args.device == "cuda" else 5000)
     header("augment --recipe mada, images a second", ["network", "plain ascent", "cyca", "ratio"])
     for arch in "compact", "convnet":
         with tempfile.TemporaryDirectory() as name:
@@ -99,7 +99,7 @@ def speed() -> None:
             cyca.augment(src, out, include=["00000.png"], **options)
             start = time.perf_counter()
             ours = cyca.augment(src, out, **options).written / (time.perf_counter() - start)
-            row(arch, f"{(plain := plain_ascent(ckpt, 6)):.0f}", f"{ours:.0f}", f"{ours / plain:.1f}x")
+            row(arch, f"{(plain := plain_ascent(ckpt, 20)):.0f}", f"{ours:.0f}", f"{ours / plain:.1f}x")
 
 
 with tempfile.TemporaryDirectory() as temporary:

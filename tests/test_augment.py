@@ -80,6 +80,13 @@ def test_case_25(model, recipe, config):
     assert np.mean([line["loss_after"] > line["loss_before"] for line in lines]) > 0.8
 
 
+def test_grey_images_that_take_the_same_row_of_a_batch(model):
+    for index in range(9):
+        save(f"src/{'down' if index else 'across'}/{index}.png", photo(100, 100, 1, index))
+    augment(model, "whole", "--copies", 1), augment(model, "part", "--copies", 1, "--shard", "0/7")
+    assert len(files("part")) == 2 and contents("part").items() <= contents("whole").items()
+
+
 def test_the_same_bytes_however_the_work_is_split(model):
     (
         bars("src", 60),

@@ -209,7 +209,8 @@ class _Augmenting:
                 rounds.append({})
             next(taken for taken in rounds if row not in taken)[row] = context
         for rows in rounds:
-            self._make(rows, [rows.get(row, contexts[0]) for row in range(size)], variant)
+            padding = next(iter(rows.values()))  # of this round, since earlier ones hold their results by now
+            self._make(rows, [rows.get(row, padding) for row in range(size)], variant)
         return torch.zeros(len(contexts))
 
     def _make(self, rows: dict[int, _Context], batch: list[_Context], copy: int) -> None:
