@@ -144,11 +144,12 @@ class CycleGan(Method):
         fakes = []
         for side, other in (0, 1), (1, 0):
             forth, back, x = self.generators[side], self.generators[other], real[side]
-            if settings.identity:
-                fake, same = forth.run(ops, torch.cat([x, like(real[other], x)])).float().chunk(2)
-                parts.setdefault("identity", []).append(F.l1_loss(same, like(real[other], same)))
-            else:
-                fake = forth.run(ops, x).float()
+            given = [x, like(real[other], x)] if settings.identity else [x]
+            # One pass keeps a GPU busier. On a CPU a single image saves the norms from transposing their maps.
+            passes = [torch.cat(given)] if x.is_cuda else given
+            fake, *same = torch.cat([forth.run(ops, one).float() for one in passes]).chunk(len(given))
+            if same:
+                parts.setdefault("identity", []).append(F.l1_loss(same[0], like(real[other], same[0])))
             fakes.append(fake)
             returned = back.run(ops, like(fake, real[other])).float()
             parts.setdefault("cycle", []).append(F.smooth_l1_loss(like(returned, x), x, beta=settings.cycle_slack))
