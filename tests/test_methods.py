@@ -17,6 +17,7 @@ from cyca.methods.adda import Adda, Adversarial
 from cyca.methods.ascent import Ascent, ascend
 from cyca.methods.cycle_gan import CycleGan, Pool, Translation
 from cyca.methods.head_fitting import fit_head
+from cyca.methods.look import blemishes
 from cyca.methods.mada import Mada
 from cyca.methods.mean_teacher import MeanTeacher
 from cyca.methods.self_training import SelfTraining
@@ -400,3 +401,9 @@ def test_mada_step(parts, second_order, meta_test):
         loss(theta, source.images.x) + 2 * tested if meta_test == "sum" else (loss(theta, source.images.x) + tested) / 2
     )
     torch.testing.assert_close([one.grad for one in model.parameters()], list(torch.autograd.grad(total, theta)))
+
+
+def test_a_glow_is_a_blemish_and_a_change_of_tone_is_none():
+    x = torch.linspace(-0.2, 0.8, 48).expand(1, 3, 48, 48)
+    glow = x - 1.5 * (x - 0.4).relu()  # turns back, though nowhere steeper than the input
+    assert blemishes(x, 0.5 * x + 0.1) == 0 and blemishes(x, glow) > 0.005

@@ -64,12 +64,14 @@ class Moments(nn.Module):
 
 
 def blemishes(x: Tensor, fake: Tensor) -> Tensor:
-    """Slopes where the input has none, which is what halos and blotches are, and shadows that are crushed to black."""
+    """Slopes where the input has none or the opposite one, as in halos and blotches, and shadows crushed to black."""
     excesses = []
     for scale in 4, 3:
         x, fake = F.avg_pool2d(x, scale), F.avg_pool2d(fake, scale)
         for axis in 2, 3:
-            allowed = MOST_STEEPENING * x.diff(dim=axis).abs().amax(1, keepdim=True)
-            excesses.append((fake.diff(dim=axis).abs() - allowed).relu().mean())
+            given, made = x.diff(dim=axis), fake.diff(dim=axis)
+            steeper = made.abs() - MOST_STEEPENING * given.abs().amax(1, keepdim=True)
+            reversed_ = -given.mean(1).sign() * made.mean(1)
+            excesses.append(steeper.relu().mean() + reversed_.relu().mean())
     floor = (MOST_DARKENING * (x.mean(1) + 1)).clamp(max=0.2) - 1
     return torch.stack(excesses).mean() + (floor - fake.mean(1)).relu().mean() / 5

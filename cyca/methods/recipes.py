@@ -153,7 +153,7 @@ def translation_defaults(recipe: str, generator: "GeneratorShape", small: bool, 
         settings["semantic_images"] = 1
     if recipe == "default":
         settings |= (
-            {"halo": 40, "cycle_slack": 0.1, "moments": 4, "warm_up": 0.1, "learning_rate": 1.5e-4}
+            {"halo": 200, "cycle_slack": 0.1, "moments": 4, "warm_up": 0.1, "learning_rate": 1.5e-4}
             if generator.family == "light"
             else {"anchor": 10}
         )
