@@ -25,6 +25,7 @@ ABLATIONS = {
     "no-relax": {"recipe": "mada", "beta": 0},
     "no-meta": {"recipe": "mada", "meta_rate": 0},
     "no-ascent": {"recipe": "mada", "ascent_steps": 0},
+    "raw-ascent": {"recipe": "mada", "smooth_ascent": False},
     "styles-alone": {"ascent_share": 0},
 }
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -205,6 +205,19 @@ def test_mada_resumes_with_its_domains(monkeypatch):
     assert same_weights("m.safetensors", "whole.safetensors")
 
 
+def test_a_gamma_asks_for_the_papers_raw_ascent():
+    def ascent(config):
+        command = "train", "model", "--src", bars("src", 4), "--out", "m.safetensors", "--recipe", "mada", "--dry-run"
+        settings = report(*command, "--config", write("c.toml", config))["settings"]
+        return settings["ascent_cells"], settings["ascent_levels"], settings["clip"]
+
+    assert [ascent(config) for config in ("", "ascent_levels = 2", "gamma = 1")] == [
+        (8, 6, False),
+        (8, 2, False),
+        (0, 0, True),
+    ]
+
+
 def test_the_examples():
     bars("src", 4)
     assert (

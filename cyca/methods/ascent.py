@@ -62,9 +62,8 @@ def ascend(
                 gap = rebuilt - (seen if settings.relaxation == "paper" else start[1])
                 objective = objective + settings.beta / PAPER_VALUES * gap.square().sum()
             (slope,) = torch.autograd.grad(objective, x)
-        if (
-            settings.ascent_cells
-        ):  # a fixed model's full gradient spells out the label, and the next model would read it
+        # A fixed model's full gradient spells out the label, and the next model would read it.
+        if settings.ascent_cells:
             slope = resized(F.adaptive_avg_pool2d(slope, settings.ascent_cells), x.shape[2:])
         if settings.ascent_levels:  # a step of a set size, however sure the model is
             slope = slope / slope.abs().amax((1, 2, 3), keepdim=True).clamp(min=1e-30)

@@ -44,9 +44,7 @@ class Translation(BaseModel, frozen=True, extra="forbid"):
     semantic_images: int = Field(default=0, ge=0)  # of each batch; 0 is all
     critic_width: int = Field(default=64, ge=1, le=512)
     critic_norm: bool = True
-    regions: int = Field(
-        default=0, ge=0, le=255
-    )  # clusters that the critic tells apart, where no labeler gives classes
+    regions: int = Field(default=0, ge=0, le=255)  # clusters for the critic, where no labeler gives classes
     pool: int = Field(default=50, ge=0, le=1000)
 
 

@@ -1,10 +1,10 @@
 """M-ADA (Qiao et al., 2020): meta-learning on the source and on adversarial domains that are made as it goes."""
 
 import logging
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from cyca.data.sets import as_unit
@@ -18,6 +18,7 @@ from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, a
 
 log = logging.getLogger(__name__)
 MOST_VALUES = 2**25  # in one made domain
+SMOOTH_ASCENT = {"ascent_cells": 8, "ascent_levels": 6, "clip": False}
 
 
 class MadaSettings(Optimisation, Ascent, frozen=True):
@@ -27,6 +28,13 @@ class MadaSettings(Optimisation, Ascent, frozen=True):
     meta_rate: Weight = 1e-4
     second_order: bool = True
     meta_test: Literal["sum", "mean"] = "sum"
+    smooth_ascent: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_smooth_ascent(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Whoever sets gamma means the paper's raw step, which is the only one that uses it."""
+        return SMOOTH_ASCENT | values if values.get("smooth_ascent") and "gamma" not in values else values
 
 
 class _Late(nn.Module):

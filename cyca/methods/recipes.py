@@ -31,6 +31,7 @@ class Recipe:
 
 _FINE_TUNING = {"batch_size": 32, "learning_rate": 5e-4, "encoder_share": 0.08, "average_decay": 0.95}
 _SMALL_SOURCE = {"steps": 3000, "batch_size": 128, "learning_rate": 4e-3}
+_PLAIN_SOURCE = _SMALL_SOURCE | {"weight_decay": 0.1, "smoothing": 0, "balance": 0}
 
 _CLASSIFIER_TRAINING = {
     "default": Recipe(
@@ -41,12 +42,12 @@ _CLASSIFIER_TRAINING = {
     ),
     "plain": Recipe(
         "supervised:Supervised",
-        _SMALL_SOURCE | {"weight_decay": 0.1, "smoothing": 0, "balance": 0},
+        _PLAIN_SOURCE,
         _FINE_TUNING | {"steps": 400, "smoothing": 0, "balance": 0},
     ),
     "mada": Recipe(
         "mada:Mada",
-        {"steps": 1500, "batch_size": 32, "learning_rate": 1e-3, "smoothing": 0, "balance": 0},
+        _PLAIN_SOURCE | {"steps": 1000, "batch_size": 64, "smooth_ascent": True},
         _FINE_TUNING | {"steps": 200, "batch_size": 16, "smoothing": 0, "balance": 0, "ascent_steps": 5},
         caches=False,
     ),
