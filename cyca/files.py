@@ -6,6 +6,7 @@ import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -35,6 +36,17 @@ def check_not_input(out: Path, *inputs: Path) -> None:
     for path in inputs:
         if out.exists() and path.exists() and out.samefile(path):
             raise UsageError(f"--out: {out} is an input, and cyca never changes those. Choose another name.")
+
+
+def named_files(**options: Any) -> dict[str, Path]:
+    """The options that were given, each of which must name a file."""
+    files = {name: as_path(path) for name, path in options.items() if path}
+    for name, path in files.items():
+        if not path.is_file():
+            raise UsageError(
+                f"--{name}: {path} is {'a folder' if path.is_dir() else 'missing'}. Name a file, or drop --{name}."
+            )
+    return files
 
 
 def check_replaceable(out: Path, overwrite: bool) -> None:

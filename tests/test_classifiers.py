@@ -53,6 +53,17 @@ def test_classes_go_by_name(trained):
     assert "'slanted'" in cyca("eval", "--ckpt", trained, "--src", "test", status=1).stderr
 
 
+def test_many_classes_list_their_mistakes_in_place_of_a_matrix():
+    bars("src", 2, [f"class{index}" for index in range(13)])
+    cyca("train", "model", "--src", "src", "--out", "m.safetensors", "--recipe", "plain", "--steps", 1)
+    assert "most often mistaken for" in cyca("eval", "--ckpt", "m.safetensors", "--src", "src").stdout
+
+
+def test_a_missing_model_is_named_with_the_remedy():
+    command = "adapt", "--src", bars("src", 2), "--tgt", "src", "--ckpt", "model.pth", "--out", "m.safetensors"
+    assert "--ckpt: model.pth is missing. Name a file, or drop --ckpt." in cyca(*command, status=2).stderr
+
+
 def test_majority_answer_scores_half_when_balanced(trained):
     bars("test", 10, ["down"])
     write("test/across/1.png", Path("test/down/9.png").read_bytes())

@@ -152,10 +152,10 @@ def evaluate(as_json: bool, overwrite: bool, **arguments: Any) -> bool:
 
 
 def _print_classes(scores: dict[str, Any]) -> None:
-    """Each class's score, beside its row of the confusion matrix where that fits."""
+    """Each class's score, beside its row of the confusion matrix where the eye can still count its columns."""
     classes, width = scores["classes"], max(map(len, scores["classes"]))
     cell = len(str(max(map(max, scores["confusion"])))) + 1
-    fits = len(classes) * cell <= 100
+    fits = len(classes) <= 12 and len(classes) * cell <= 100
     print_line(
         f"\n{'':{width}}  score  {'predicted as each class, in this order' if fits else 'most often mistaken for'}"
     )

@@ -169,9 +169,9 @@ def print_facts(facts: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(facts)
         return
-    for name, value in facts.items():
-        if text := _brief(value):
-            print_line(f"{name.replace('_', ' ') + ':':18} {text}")
+    lines = {f"{name.replace('_', ' ')}:": text for name, value in facts.items() if (text := _brief(value))}
+    for name, text in lines.items():
+        print_line(f"{name:{max(map(len, lines))}} {text}")
 
 
 def _brief(value: Any, most: int = 12) -> str:

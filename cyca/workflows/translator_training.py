@@ -16,7 +16,7 @@ from cyca.data.masks import has_masks, one_split
 from cyca.data.selection import select
 from cyca.data.sets import KEPT_BYTES, digests_of
 from cyca.errors import CycaError, UsageError
-from cyca.files import as_path, check_not_input, digest_of_bytes, digest_of_file
+from cyca.files import as_path, check_not_input, digest_of_bytes, digest_of_file, named_files
 from cyca.methods.cycle_gan import CycleGan, Translation
 from cyca.methods.recipes import TRANSLATOR_RECIPES, translation_defaults
 from cyca.methods.regions import Labeler, clusters
@@ -58,12 +58,9 @@ def train_translator(
     sources, source_digest = by_content(layouts, "--src")
     target = select(as_path(tgt), exclude=options.get("exclude", ()), option="--tgt")
     targets, target_digest = by_content([one_split(target, "--tgt", "train") if has_masks(target) else target], "--tgt")
-    given = {name: as_path(path) for name, path in (("labeler", labeler), ("weights", options.get("weights"))) if path}
-    for name, path in given.items():
-        if not path.is_file():
-            raise UsageError(f"--{name}: {path} is not a file.")
-        for file in files:
-            check_not_input(file, path)
+    given = named_files(labeler=labeler, weights=options.get("weights"))
+    for file in files:
+        check_not_input(file, *given.values())
     items = [item for layout in layouts for item in layout.items if labelled and labeler is None]
     labels = [item.relative.partition("/")[0] if item.label is None else item.label for item in items]
     labels += digests_of([item.mask for item in items if item.mask])

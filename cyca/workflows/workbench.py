@@ -11,7 +11,7 @@ from cyca.checkpoints.format import ModelCheckpoint, kind_of
 from cyca.data.layout import Item, Layout
 from cyca.data.sets import ImageSet, ToUnit, digests_of
 from cyca.errors import UsageError
-from cyca.files import as_path, check_not_input, digest_of_bytes, digest_of_file, run_folder
+from cyca.files import check_not_input, digest_of_bytes, digest_of_file, named_files, run_folder
 from cyca.methods.recipes import Recipe
 from cyca.nets.backbones import DEFAULT_BACKBONE, Architecture, architecture_named, usual_input
 from cyca.nets.classifier import Classifier
@@ -46,11 +46,9 @@ class Workbench:
         self.ranks = plan.ranks
         given: dict[str, Any] = dict(self.options)
         self.hints: Any = {name: given.get(name) for name in Hints.__annotations__} | {"arch": self.general.arch}
-        self.files = {name: as_path(given[name]) for name in ("ckpt", "head", "weights") if given.get(name)}
+        self.files = named_files(**{name: given.get(name) for name in ("ckpt", "head", "weights")})
         check_not_input(plan.out, *self.files.values())
         for name, path in self.files.items():
-            if not path.is_file():
-                raise UsageError(f"--{name}: {path} is not a file.")
             if path.resolve().is_relative_to(run_folder(plan.out).resolve()):
                 raise UsageError(f"--{name}: {path} lies among this run's own side files. Choose another --out.")
         if "ckpt" in self.files and (kind := kind_of(self.files["ckpt"])) not in (self.kind, "generator"):
