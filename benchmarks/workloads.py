@@ -68,7 +68,8 @@ class Workloads:
             return folder
         (count, classes, least, most), random = FOLDERS[name], np.random.default_rng(0)
         for index in range(count):
-            (width, height), (left, top) = random.integers(least, most + 1, 2), random.integers(0, 340, 2)
+            width, height = random.integers(least, most + 1, 2).tolist()
+            left, top = random.integers(0, 340, 2).tolist()
             path = folder / str(index % classes) / f"{index:06}.{'png' if most == 32 else 'jpg'}"
             path.parent.mkdir(parents=True, exist_ok=True)
             self.frames[index % len(self.frames)].crop((left, top, left + width, top + height)).save(path, quality=92)

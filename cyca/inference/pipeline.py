@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cyca.errors import CycaError, is_out_of_memory
-from cyca.threads import cpu_cores
+from cyca.threads import Workers, cpu_cores
 
 Job = TypeVar("Job")
 Context = TypeVar("Context")
@@ -50,7 +50,7 @@ def stream(
 ) -> Generator[tuple[Job, Outcome | CycaError], None, None]:
     """Each job with its outcome, in the order given."""
     workers = min(cpu_cores(), 64)
-    pool = ThreadPoolExecutor(workers, "cyca")
+    pool = Workers(workers)
     finishing: deque[tuple[int, Future]] = deque()
     try:
         for window in _windows(_load_ahead(iter(jobs), stages, pool, workers)):
@@ -94,9 +94,7 @@ def _per_task(size: int) -> int:
     return SMALL_IMAGES_PER_TASK if 0 < size <= SMALL_IMAGE_BYTES else 1
 
 
-def _load_ahead(
-    jobs: Iterator[Job], stages: Stages, pool: ThreadPoolExecutor, workers: int
-) -> Iterator[tuple[Job, Any]]:
+def _load_ahead(jobs: Iterator[Job], stages: Stages, pool: Workers, workers: int) -> Iterator[tuple[Job, Any]]:
     def load(some: list[Job]) -> list[tuple[Job, Any]]:
         return [(job, _attempt(stages.load, job)) for job in some]
 

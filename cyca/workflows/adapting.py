@@ -23,6 +23,7 @@ from cyca.nets.models import TaskModel
 from cyca.reports import page
 from cyca.reports.adaptation import adaptation_sections
 from cyca.settings import PathLike
+from cyca.threads import use_openmp_threads
 from cyca.training.config import Optimisation
 from cyca.training.feeds import Feed
 from cyca.training.loop import Budget, Stage, seed_of
@@ -138,10 +139,12 @@ class _Stages:
             return None
         checkpoint, preprocessing = load_generator(folder / NAMES[0]), bench.checkpoint.card.preprocessing
         restyler, turn = Restyler(checkpoint.network, bench.ranks.device), threading.Lock()
+        threads = torch.get_num_threads()
 
         def restyle(pixels: Tensor) -> Tensor:
             levels = [preprocessing.input_range] * 2 * (pixels.dtype == torch.uint16)
             with turn:  # images are read on many threads
+                use_openmp_threads(threads)
                 made = restyler(pixels, restyler.choose(restyler.precisions_for(pixels[0].numpy())), *levels)
             return preprocessing.to_unit(made.cpu())
 
