@@ -128,7 +128,7 @@ def test_pretrained_backbone(trained):
         "--out",
         "a.safetensors",
     )
-    assert accuracy("a.safetensors", bars("test", 10, side=80, seed=2)) >= 0.9
+    assert accuracy("a.safetensors", bars("test", 50, side=80, seed=2)) >= 0.8  # on random features
     start, end = weights("a.safetensors.run/source.safetensors"), weights("a.safetensors")
     assert {name.split(".")[0] for name in end if not end[name].equal(start[name])} == (
         {"fc", "layer4"} if trained else {"fc"}

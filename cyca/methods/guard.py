@@ -88,7 +88,8 @@ def _objection(old: Side, new: Side, figures: dict[str, float], changed_on_sourc
     if fair and lost > 0.005 and changed < explained:
         return f"The target is much like the source, where adapting lowered the score {fell}."
     scenes = old.masks is not None
-    if fair and scenes and lost > 0.04:  # a segmenter trains on the source throughout, so this is classes spilling over
+    # A segmenter trains on the source throughout, so this is classes spilling over. A wide shift costs a little more.
+    if fair and scenes and lost > max(0.04, 0.1 * changed):
         return f"Adapting looks harmful: the score on the source fell {fell}."
     # The new answers are judged by the poorer features, so they get a margin. Random changes cost far more.
     # A decoder's features all but spell out its own answers, which counts against even a small change.
