@@ -3,6 +3,7 @@
 python peers.py onnxruntime|openvino GRAPH.onnx SRC OUT
 """
 
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,7 @@ from PIL import Image
 
 def load(name: str, graph: Path, shape: tuple[int, ...] | None = None) -> Callable[[np.ndarray], np.ndarray]:
     if name == "onnxruntime":
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
         session = onnxruntime.InferenceSession(graph)

@@ -4,6 +4,7 @@ Every command is also a function here. They are imported on first use, because P
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from cyca.errors import CycaError, UsageError
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
     from cyca.workflows.training import train_model
     from cyca.workflows.translating import translate
     from cyca.workflows.translator_training import train_translator
+
+# ONNX Runtime reports to its makers from the moment that it is imported, so a later call would come too late.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.3.0"
 __all__ = [

@@ -31,13 +31,13 @@ def _onednn_cap() -> str:
 def cpu_has_bfloat16() -> bool:
     """Without the instructions, bfloat16 is emulated and slower than float32."""
     allowed = any(word in _onednn_cap() for word in ("ALL", "DEFAULT", "BF16", "FP16", "AMX", "AVX10"))
-    return allowed and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return allowed and torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
 def cpu_has_vnni() -> bool:
     """Without VNNI, int8 products are summed in 16 bits and saturate."""
     allowed = cpu_has_bfloat16() or any(word in _onednn_cap() for word in ("ALL", "DEFAULT", "VNNI"))
-    return allowed and torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
+    return allowed and torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx512_vnni", False)
 
 
 def has_bfloat16(device: torch.device) -> bool:

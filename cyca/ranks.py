@@ -8,7 +8,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -18,7 +18,6 @@ from cyca.errors import CycaError, LostRank, UsageError, explain
 from cyca.files import digest_of_bytes
 from cyca.settings import RENDEZVOUS_VARIABLE, Shard
 
-Value = TypeVar("Value")
 # A rank that dies is noticed at once. These are for a machine that falls silent.
 STEP_TIMEOUT, WAITING_TIMEOUT = datetime.timedelta(minutes=30), datetime.timedelta(days=1)
 
@@ -30,7 +29,7 @@ class Ranks:
     count: int = 1
 
     @staticmethod
-    def join(device_name: str) -> "Ranks":
+    def join(device_name: str) -> Ranks:
         device, count = choose_device(device_name), int(os.environ.get("WORLD_SIZE", 1))
         if count > 1 and device.type != "cpu":
             local, present = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
@@ -75,7 +74,7 @@ class Ranks:
             for tensor, part in zip(tensors, joined.split([tensor.numel() for tensor in tensors]), strict=True):
                 tensor.copy_(part.view(tensor.shape))
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         """Every rank's value, once all have got here."""
         values = [value] * self.count
         if self.count > 1:
@@ -83,7 +82,7 @@ class Ranks:
                 distributed.all_gather_object(values, value, _waiting_group(distributed.get_backend(), self.count))
         return values
 
-    def on_leader(self, function: Callable[[], Value]) -> Value:
+    def on_leader[Value](self, function: Callable[[], Value]) -> Value:
         """Call a function on the first rank, and give every rank its result or its error."""
         try:
             outcome: Any = function() if self.leads else None

@@ -3,11 +3,10 @@
 import os
 import re
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 from cyca.errors import UsageError
 
-Thing = TypeVar("Thing")
 PathLike = str | os.PathLike[str]
 Precision = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 BatchNormStatistics = Literal["stored", "image"]
@@ -36,7 +35,7 @@ class Shard(NamedTuple):
     number: int
     total: int
 
-    def of(self, things: Sequence[Thing]) -> Sequence[Thing]:
+    def of[Thing](self, things: Sequence[Thing]) -> Sequence[Thing]:
         return things[self.number :: self.total]
 
 

@@ -2,19 +2,17 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
-
-Result = TypeVar("Result")
+from typing import Any
 
 
 def cpu_cores() -> int:
     """This process's share of them."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+    return max((os.process_cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
 
 
 def use_openmp_threads(count: int) -> None:
@@ -32,7 +30,7 @@ class Workers(ThreadPoolExecutor):
     def __init__(self, count: int) -> None:
         super().__init__(count, "cyca")
 
-    def submit(self, function: Callable[..., Result], /, *arguments: Any, **options: Any) -> Future[Result]:
+    def submit[Result](self, function: Callable[..., Result], /, *arguments: Any, **options: Any) -> Future[Result]:
         def alone() -> Result:
             use_openmp_threads(1)
             return function(*arguments, **options)
@@ -45,13 +43,8 @@ def _pool() -> Workers:
     return Workers(min(cpu_cores(), 32))
 
 
-def in_threads(function: Callable[[Any], Result], items: Sequence[Any], chunk: int = 1) -> Iterator[Result]:
+def in_threads[Result](function: Callable[[Any], Result], items: Sequence[Any], chunk: int = 1) -> Iterator[Result]:
     """An ordered map that runs only a little ahead of its consumer."""
-    stride = 8 * chunk * cpu_cores()
-    for start in range(0, len(items), stride):
-        chunks = [
-            items[first : min(first + chunk, start + stride)]
-            for first in range(start, min(start + stride, len(items)), chunk)
-        ]
-        for results in _pool().map(lambda some: [function(item) for item in some], chunks):
-            yield from results
+    chunks = itertools.batched(items, chunk, strict=False)
+    for results in _pool().map(lambda some: list(map(function, some)), chunks, buffersize=8 * cpu_cores()):
+        yield from results

@@ -6,7 +6,10 @@ python run_onnx.py classifier.onnx in.png
 """
 
 import json
+import os
 import sys
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or importing it sends a report
 
 import numpy as np
 import onnxruntime

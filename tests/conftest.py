@@ -1,6 +1,8 @@
 import os
 import signal
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # before anything imports ONNX Runtime
+
 import foreign
 import pytest
 import timm

@@ -70,7 +70,7 @@ class SegmenterCard(ModelCard, frozen=True):
     ignore: list[str] = Field(default_factory=list)  # mask values or classes, besides 255
 
     @model_validator(mode="after")
-    def _check_colours(self) -> "SegmenterCard":
+    def _check_colours(self) -> SegmenterCard:
         if len(self.colours) != len(self.classes):
             raise ValueError("each class needs one colour")
         return self
@@ -86,7 +86,7 @@ class ModelCheckpoint:
         names, tensors = self.card.original_names, self.network.network.state_dict()
         return pack({names.get(name, name): tensor for name, tensor in tensors.items()} | self.unused, self.card)
 
-    def with_card(self, **changes: Any) -> "ModelCheckpoint":
+    def with_card(self, **changes: Any) -> ModelCheckpoint:
         card = self.card.model_copy(update=changes)
         self.network.preprocess_as(card.preprocessing)
         return ModelCheckpoint(self.network, card, self.unused)
@@ -110,7 +110,7 @@ def read_card(metadata: dict[str, str], path: Path) -> Card:
     except ValidationError as error:
         first = error.errors()[0]
         reason = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
-    except (ValueError, TypeError, KeyError, RecursionError):
+    except ValueError, TypeError, KeyError, RecursionError:
         reason = "it is not a JSON object with a format_version"
     raise CycaError(f"{path} has metadata that cyca cannot use ({reason}). Copy or export it again.")
 

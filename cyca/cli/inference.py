@@ -11,6 +11,7 @@ from cyca.cli.shell import (
     hint_options,
     ignore_option,
     key_option,
+    masks_option,
     network_options,
     print_facts,
     print_json,
@@ -57,6 +58,7 @@ def translate(as_json: bool, **arguments: Any) -> bool:
 @click.option("--out", metavar="FILE", required=True, help="A name ending in .onnx or .safetensors.")
 @click.option("--bare", is_flag=True, help="The network alone: float NCHW, with no scaling or padding.")
 @click.option("--src", metavar="PATH", help="Labelled images that your own model knows, to find its preprocessing.")
+@masks_option
 @windows_option
 @hint_options
 @generator_options
@@ -76,9 +78,10 @@ def export(as_json: bool, **arguments: Any) -> None:
 
 @click.command()
 @click.argument("path", metavar="PATH")
+@masks_option
 @key_option
 @common
-def info(path: str, key: str | None, as_json: bool, **unused: Any) -> bool:
+def info(path: str, masks: str | None, key: str | None, as_json: bool, **unused: Any) -> bool:
     """Describe and check a checkpoint or a data folder.
 
     Every image and mask is decoded. The exit status is 1 if there are problems.
@@ -87,7 +90,7 @@ def info(path: str, key: str | None, as_json: bool, **unused: Any) -> bool:
     Example:
       cyca info sim/
     """
-    facts = cyca.info(path, key=key)
+    facts = cyca.info(path, masks=masks, key=key)
     problems = facts.get("problems", [])
     print_facts(facts if as_json else facts | {"problems": None}, as_json)
     for problem in [] if as_json else problems:

@@ -54,7 +54,7 @@ def common(function: Callable[..., Any]) -> Callable[..., Any]:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         # Sweeping PyTorch's objects, as it loads and again at the end, takes a good part of a short run.
         gc.set_threshold(*gc.get_threshold()[:2], 1000)
-        atexit.register(gc.freeze)
+        atexit.register(_skip_last_collection)
         try:
             if devices > 1:
                 from cyca.cli.workers import run_in_workers
@@ -71,6 +71,11 @@ def common(function: Callable[..., Any]) -> Callable[..., Any]:
             raise
 
     return command
+
+
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # it would list each of its objects that is left as a leak
+        gc.freeze()
 
 
 def _report(error: BaseException) -> int:
@@ -100,7 +105,11 @@ devices_option = click.option(
 exclude_option = click.option(
     "--exclude", metavar="GLOB", multiple=True, help="Leave out the files that match. Repeatable."
 )
+masks_option = click.option(
+    "--masks", metavar="PATH|none", help="The folder of --src's masks, or none.  [default: found by their content]"
+)
 subset_options = options(
+    masks_option,
     click.option("--files-from", metavar="FILE|-", help="Take these paths, one per line or NUL-separated."),
     click.option("--include", metavar="GLOB", multiple=True, help="Take only the images that match. Repeatable."),
     exclude_option,

@@ -12,6 +12,7 @@ from cyca.cli.shell import (
     exclude_option,
     hint_options,
     ignore_option,
+    masks_option,
     network_options,
     options,
     print_facts,
@@ -38,6 +39,7 @@ model_making_options = options(
 )
 run_options = options(
     model_making_options,
+    masks_option,
     exclude_option,
     devices_option,
     click.option("--dry-run", is_flag=True, help="Check the inputs and print every setting, but do not train."),

@@ -123,7 +123,7 @@ def decode(data: bytes, *, palette_indices: bool = False) -> Picture:
         raise CycaError(f"it is {what}. {_REMEDY}" if data else "the file is empty. Copy it again, or remove it.")
     try:
         planes, orientation, tags = (_decode_tiff if kind == "tiff" else _decode_other)(data, kind, palette_indices)
-    except (CycaError, MemoryError):
+    except CycaError, MemoryError:
         raise
     except Exception as error:
         raise CycaError(f"the image is damaged or cut short ({explain(error)}). Copy it again, or remove it.") from None

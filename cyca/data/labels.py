@@ -6,16 +6,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from cyca.data.layout import Item, Layout
-from cyca.data.selection import select
 from cyca.data.tables import read_text
 from cyca.errors import CycaError
 from cyca.files import as_path
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
-
-
-def labelled(src: Path, exclude: Sequence[str] = ()) -> list[Item]:
-    return labelled_items(select(src, exclude=exclude), src)
 
 
 def labelled_items(layout: Layout, src: Path) -> list[Item]:

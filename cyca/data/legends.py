@@ -40,7 +40,7 @@ class Legend:
     colours: dict[str, Colour] = field(default_factory=dict)
     named: bool = True  # otherwise classes are called by their values
 
-    def without(self, ignored: Collection[str]) -> "Legend":
+    def without(self, ignored: Collection[str]) -> Legend:
         """Ignore more values, given as ids or as class names."""
         wanted = set(map(folded, ignored))
         gone = {name for value, name in self.names.items() if name and {folded(name), str(value)} & wanted}

@@ -4,7 +4,7 @@ import io
 import logging
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -26,26 +26,10 @@ from cyca.threads import in_threads
 
 log = logging.getLogger(__name__)
 SHAPE_TOLERANCE = 0.05
-_SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 
 
 def has_masks(layout: Layout) -> bool:
     return any(item.mask for item in layout.items)
-
-
-def one_split(layout: Layout, option: str, *preferred: str) -> Layout:
-    """Of a tree that holds several splits, as Cityscapes does, the first preferred one that is there."""
-    parts = [set(item.relative.lower().split("/")[:-1]) for item in layout.items]
-    splits = {
-        split: members
-        for split, names in _SPLITS.items()
-        if (members := [item for item, own in zip(layout.items, parts, strict=True) if not own.isdisjoint(names)])
-    }
-    chosen = next((split for split in preferred if split in splits), None)
-    if chosen is None or len(splits) < 2:
-        return layout
-    log.info("%s: taking the %s split of %s, %d images.", option, chosen, layout.root, len(splits[chosen]))
-    return replace(layout, items=splits[chosen])
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +65,7 @@ class Masks:
         digests = [one.digest for one in self._contents.values()] + [digest_of_file(file) for file in lists if file]
         return digest_of_bytes("".join(digests).encode())
 
-    def interpret(self, ignore: Collection[str] = (), expected: Sequence[str] | None = None) -> "Masks":
+    def interpret(self, ignore: Collection[str] = (), expected: Sequence[str] | None = None) -> Masks:
         """`expected` are the classes of a model. Without one, they are the data's."""
         del self.problems[self._unusable :]
         self.colours: dict[str, Colour] = {}
@@ -102,7 +86,7 @@ class Masks:
         if misfits := [f"{item.mask} ({sizes})" for item in self.items if (sizes := self._contents[item.path].misfit)]:
             log.warning("Masks of their image's shape are stretched onto it, unblended: %s.", listed(misfits, 5))
 
-    def check(self) -> "Masks":
+    def check(self) -> Masks:
         refuse(self.problems)
         if not self.shares.any():
             raise CycaError("--src: every pixel of the masks is ignored. Choose a split that has labels.")

@@ -1,6 +1,7 @@
 """Which images an inference command works on: --src, --files-from, --include and --exclude."""
 
 import fnmatch
+import logging
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -13,6 +14,8 @@ from cyca.errors import CycaError, UsageError
 from cyca.files import as_path
 from cyca.settings import STANDARD_STREAM, PathLike
 
+log = logging.getLogger(__name__)
+_SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 FilesFrom = PathLike | Iterable[PathLike]
 
 
@@ -23,6 +26,21 @@ def select(
     exclude: Sequence[str] = (),
     without: Path | None = None,
     option: str = "--src",
+    masks: PathLike | None = None,
+    splits: Sequence[str] = (),
+) -> Layout:
+    """Of a tree that holds several splits, the first of `splits` that is there is taken."""
+    layout = _selected(src, files_from, include, exclude, without, option)
+    return one_split(layout, option, *splits)
+
+
+def _selected(
+    src: Path | None,
+    files_from: FilesFrom | None,
+    include: Sequence[str],
+    exclude: Sequence[str],
+    without: Path | None,
+    option: str,
 ) -> Layout:
     if files_from is not None:
         layout = _listed(_read_paths(files_from), src, without)
@@ -101,3 +119,18 @@ def _listed(paths: list[str], src: Path | None, without: Path | None) -> Layout:
         for path in unknown
     ]
     return replace(layout, unreadable=reasons)
+
+
+def one_split(layout: Layout, option: str, *preferred: str) -> Layout:
+    """Of a tree that holds several splits, as Cityscapes does, the first preferred one that is there."""
+    parts = [set(item.relative.lower().split("/")[:-1]) for item in layout.items]
+    splits = {
+        split: members
+        for split, names in _SPLITS.items()
+        if (members := [item for item, own in zip(layout.items, parts, strict=True) if not own.isdisjoint(names)])
+    }
+    chosen = next((split for split in preferred if split in splits), None)
+    if chosen is None or len(splits) < 2:
+        return layout
+    log.info("%s: taking the %s split of %s, %d images.", option, chosen, layout.root, len(splits[chosen]))
+    return replace(layout, items=splits[chosen])

@@ -55,7 +55,7 @@ class ImageSet:
         self._load()
 
     @staticmethod
-    def holding(images: Tensor, labels: Tensor) -> "ImageSet":
+    def holding(images: Tensor, labels: Tensor) -> ImageSet:
         """A set of images that were made, and are in no file."""
         made = ImageSet([], labels if labels.ndim == 1 else torch.full([len(labels)], -1), as_unit, None)
         made._rows, made._kept = torch.arange(len(images)), [images, labels]
@@ -130,7 +130,7 @@ class ImageSet:
     def classes_of(self, indices: Tensor) -> Tensor:
         return self.labels[self._rows[indices]]
 
-    def part(self, indices: Tensor) -> "ImageSet":
+    def part(self, indices: Tensor) -> ImageSet:
         part = copy.copy(self)
         part._rows = self._rows[indices]
         return part

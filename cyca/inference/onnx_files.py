@@ -33,7 +33,6 @@ def trace(graph: nn.Module, example: Tensor, axes: dict[int, str], names: tuple[
                 output_names=names[1:],
                 dynamic_shapes=[dict.fromkeys(axes, torch.export.Dim.DYNAMIC)],
                 opset_version=OPSET,
-                dynamo=True,
                 verbose=False,
             )
         except torch.onnx.OnnxExporterError as error:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,23 +15,19 @@ from torch import Tensor
 from cyca.errors import CycaError, is_out_of_memory
 from cyca.threads import Workers, cpu_cores
 
-Job = TypeVar("Job")
-Context = TypeVar("Context")
-Outcome = TypeVar("Outcome", covariant=True)
-
 BYTES_IN_FLIGHT = 2**28  # on each side of the network
 WINDOW_BYTES, WINDOW_IMAGES = 2**22, 512  # how far to look for images that can share a batch
 SMALL_IMAGE_BYTES, SMALL_IMAGES_PER_TASK = 2**15, 32
 
 
 @dataclass
-class Loaded(Generic[Context]):
+class Loaded[Context]:
     pixels: np.ndarray  # HWC
     variant: Hashable  # images share a batch if their pixels' shape and type and this agree
     context: Context
 
 
-class Stages(Protocol[Job, Context, Outcome]):  # type: ignore[misc]
+class Stages[Job, Context, Outcome](Protocol):
     """One command's work. `load` and `finish` run on many threads. A `CycaError` fails only the images at hand."""
 
     device: torch.device
@@ -45,9 +41,9 @@ class Stages(Protocol[Job, Context, Outcome]):  # type: ignore[misc]
     def finish(self, job: Job, context: Context, result: np.ndarray) -> Outcome: ...
 
 
-def stream(
+def stream[Job, Context, Outcome](
     jobs: Iterable[Job], stages: Stages[Job, Context, Outcome]
-) -> Generator[tuple[Job, Outcome | CycaError], None, None]:
+) -> Generator[tuple[Job, Outcome | CycaError]]:
     """Each job with its outcome, in the order given."""
     workers = min(cpu_cores(), 64)
     pool = Workers(workers)
@@ -94,7 +90,7 @@ def _per_task(size: int) -> int:
     return SMALL_IMAGES_PER_TASK if 0 < size <= SMALL_IMAGE_BYTES else 1
 
 
-def _load_ahead(jobs: Iterator[Job], stages: Stages, pool: Workers, workers: int) -> Iterator[tuple[Job, Any]]:
+def _load_ahead[Job](jobs: Iterator[Job], stages: Stages, pool: Workers, workers: int) -> Iterator[tuple[Job, Any]]:
     def load(some: list[Job]) -> list[tuple[Job, Any]]:
         return [(job, _attempt(stages.load, job)) for job in some]
 
@@ -111,7 +107,7 @@ def _load_ahead(jobs: Iterator[Job], stages: Stages, pool: Workers, workers: int
         depth = max(min(BYTES_IN_FLIGHT // max(largest, 1), 2 * workers), 1)
 
 
-def _windows(loads: Iterator[tuple[Job, Any]]) -> Iterator[list[tuple[Job, Any]]]:
+def _windows[Job](loads: Iterator[tuple[Job, Any]]) -> Iterator[list[tuple[Job, Any]]]:
     window, size = [], 0
     for job, loaded in loads:
         window.append((job, loaded))
@@ -159,7 +155,7 @@ def _launch(batch: list[Loaded], stages: Stages) -> Callable[[int], np.ndarray]:
     return fetch
 
 
-def _finish(work: list[tuple[Job, Any, Any]], stages: Stages) -> list[tuple[Job, Any]]:
+def _finish[Job](work: list[tuple[Job, Any, Any]], stages: Stages) -> list[tuple[Job, Any]]:
     return [
         (job, fetch if isinstance(fetch, CycaError) else _attempt(stages.finish, job, context, fetch()))
         for job, context, fetch in work

@@ -46,7 +46,7 @@ class TiledOps(FusedOps):
         kept = lazy if store is None else replace(lazy, rows=lambda start, stop: store[:, start:stop].to(self.device))
         return replace(kept, moments=torch.cat(moments, 1) if measure else None)
 
-    def _store(self, shape: tuple[int, ...]) -> "Tensor | _OnDisk":
+    def _store(self, shape: tuple[int, ...]) -> Tensor | _OnDisk:
         size = math.prod(shape) * self.dtype.itemsize
         if size + sum(tensor.nbytes for tensor in self._in_memory.values()) > self.budget:
             return _OnDisk(shape, self.dtype)

@@ -115,7 +115,7 @@ class Adda(Method):
                 parameter.requires_grad_(False)
         return twin
 
-    def train(self, mode: bool = True) -> "Adda":
+    def train(self, mode: bool = True) -> Adda:
         super().train(mode)
         if self.source_model is not self.model:
             self.source_model.eval()

@@ -78,7 +78,7 @@ class Mada(Method):
             slopes = torch.autograd.grad(loss, trained, create_graph=True, allow_unused=True)
             if parts := [slope.square().sum() for slope in slopes if slope is not None]:
                 torch.autograd.grad(torch.stack(parts).sum(), trained, allow_unused=True)
-        except (RuntimeError, NotImplementedError):
+        except RuntimeError, NotImplementedError:
             log.info("An operator in this network has no second derivative, so the meta step is of first order.")
             return False
         return True

@@ -142,7 +142,7 @@ def names_in(recipes: dict[str, dict[str, Recipe]]) -> list[str]:
     return list({name: None for of_task in recipes.values() for name in of_task})
 
 
-def translation_defaults(recipe: str, generator: "GeneratorShape", small: bool, on_gpu: bool) -> dict[str, Any]:
+def translation_defaults(recipe: str, generator: GeneratorShape, small: bool, on_gpu: bool) -> dict[str, Any]:
     """The papers' generators get the papers' settings. Smaller ones have to learn in far fewer steps."""
     settings = TRANSLATOR_RECIPES[recipe].copy()
     if generator.width < 64:

@@ -76,7 +76,7 @@ class Classifier(TaskModel):
         """False where something, such as a skip connection, goes around the cut."""
         try:
             return torch.allclose(self.late(self.early(x))[1], expected, rtol=1e-2, atol=1e-2 * float(expected.std()))
-        except (RuntimeError, IndexError, AttributeError, TypeError):
+        except RuntimeError, IndexError, AttributeError, TypeError:
             return False
 
     def early(self, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from pydantic import BaseModel, Field, model_validator
 from torch import Tensor, nn
 
-from cyca.nets.ops import Layer, Map, Norm, Ops, PlainOps, recipe_size
+from cyca.nets.ops import Layer, Norm, Ops, PlainOps, recipe_size
 
 
 class GeneratorShape(BaseModel, frozen=True, extra="forbid"):
@@ -25,7 +25,7 @@ class GeneratorShape(BaseModel, frozen=True, extra="forbid"):
     shrink: int = Field(default=1, ge=1, le=16)  # how many times smaller the light generator looks at an image
 
     @model_validator(mode="after")
-    def _check_levels(self) -> "GeneratorShape":
+    def _check_levels(self) -> GeneratorShape:
         if self.family == "unet" and not 5 <= self.depth <= 10:
             raise ValueError("a U-Net has 5 to 10 levels")
         return self
@@ -50,7 +50,7 @@ class Generator(nn.Module):
         super().__init__()
         self.shape = shape
 
-    def run(self, ops: Ops[Map], x: Map) -> Map:
+    def run[Map](self, ops: Ops[Map], x: Map) -> Map:
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ class Generator(nn.Module):
     def layers(self) -> Iterator[Layer]:
         return (module for module in self.modules() if isinstance(module, Layer))
 
-    def initialise(self, seed: int) -> "Generator":
+    def initialise(self, seed: int) -> Generator:
         """Draw the weights as CycleGAN does before training."""
         random = torch.Generator().manual_seed(seed)
         for layer in self.layers():
@@ -91,7 +91,7 @@ class ResnetGenerator(Generator):
         self.up: Any = nn.ModuleList(self._layer(2 * n, n, 3, transposed=not shape.blur_up) for n in (2 * width, width))
         self.head = Layer(width, shape.out_channels, 7, reflect=True, bias=True)
 
-    def run(self, ops: Ops[Map], x: Map) -> Map:
+    def run[Map](self, ops: Ops[Map], x: Map) -> Map:
         x = ops.relu(ops.conv(self.stem, x))
         for level, layer in enumerate(self.down):
             x = ops.relu(ops.conv(layer, x))
@@ -123,7 +123,7 @@ class UnetGenerator(Generator):
             else:
                 self.up.append(self._layer(inner if innermost else 2 * inner, outer, 4, transposed=True))
 
-    def run(self, ops: Ops[Map], x: Map) -> Map:
+    def run[Map](self, ops: Ops[Map], x: Map) -> Map:
         skips = [ops.conv(self.down[0], x)]
         for layer in self.down[1:]:
             skips.append(ops.conv(layer, ops.relu(skips[-1], 0.2)))
@@ -156,7 +156,7 @@ class LightGenerator(Generator):
         )
         self.head = layer(quarter, recipe_size(shape.in_channels, shape.out_channels), 1, reflect=False)
 
-    def initialise(self, seed: int) -> "Generator":
+    def initialise(self, seed: int) -> Generator:
         """It starts as the identity."""
         random = torch.Generator().manual_seed(seed)
         for layer in self.layers():
@@ -165,7 +165,7 @@ class LightGenerator(Generator):
             nn.init.zeros_(layer.weight)
         return self
 
-    def run(self, ops: Ops[Map], x: Map) -> Map:
+    def run[Map](self, ops: Ops[Map], x: Map) -> Map:
         skips = [ops.relu(ops.conv(self.stem, ops.shrink(x, self.shape.shrink)), 0.1)]
         for layer in self.down:
             skips.append(ops.relu(ops.conv(layer, skips[-1]), 0.1))

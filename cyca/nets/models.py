@@ -23,7 +23,7 @@ class Preprocessing(BaseModel, frozen=True, extra="forbid"):
     input_range: Levels | None = None  # of 16-bit files
 
     @model_validator(mode="after")
-    def _check_channels(self) -> "Preprocessing":
+    def _check_channels(self) -> Preprocessing:
         if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean):
             raise ValueError("mean and std need one number each, or three")
         return self
@@ -105,7 +105,7 @@ class TaskModel(nn.Module):
     def late(self, x: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
-    def train(self, mode: bool = True) -> "TaskModel":
+    def train(self, mode: bool = True) -> TaskModel:
         super().train(mode)
         for module in self._frozen:
             module.training = False

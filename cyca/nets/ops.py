@@ -3,7 +3,7 @@
 A generator only says how its layers connect. Precision, fused kernels and tiling are other `Ops`.
 """
 
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,6 @@ Norm = Literal["instance", "batch", "image", "none"]
 EPSILON = 1e-5
 BLOCK = 4
 DETAIL_REACH = 3  # pixels
-Map = TypeVar("Map")
 
 
 class Layer(nn.Module):
@@ -81,7 +80,7 @@ def in_blocks(x: Tensor, weight: Tensor) -> Tensor:
     return y.reshape(count, height, width, BLOCK, -1).transpose(2, 3).reshape(count, height * BLOCK, width * BLOCK, -1)
 
 
-class Ops(Protocol[Map]):
+class Ops[Map](Protocol):
     """Operations on feature maps of some representation."""
 
     def conv(self, layer: Layer, *parts: Map) -> Map:

@@ -44,7 +44,7 @@ class Segmenter(TaskModel):
     def forward(self, x: Tensor) -> Tensor:
         return self.read(x)[1]
 
-    def for_crops(self, size: Size) -> "Segmenter":
+    def for_crops(self, size: Size) -> Segmenter:
         """Make this model take small crops, and give its plain logits, which have useful gradients."""
         inner: Any = None if self.takes_crops else self.network.get_submodule("backbone.model")
         if inner is None or hasattr(inner, "set_input_size"):

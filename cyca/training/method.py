@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable
-from typing import ClassVar, Generic, Protocol, TypeVar
+from typing import ClassVar, Protocol
 
 import torch
 from pydantic import BaseModel
@@ -14,7 +14,6 @@ from cyca.nets.models import TaskModel
 
 Batch = dict[str, Tensor]
 Losses = dict[str, Tensor]
-Network = TypeVar("Network", bound=nn.Module)
 WARM_UP = 0.1
 
 
@@ -59,13 +58,13 @@ class Method(nn.Module):
         raise NotImplementedError
 
 
-def snapshot(network: Network) -> Network:
+def snapshot[Network: nn.Module](network: Network) -> Network:
     """A copy that does not train. Frozen weights are shared with the original."""
     frozen = {id(parameter): parameter for parameter in network.parameters() if not parameter.requires_grad}
     return copy.deepcopy(network, frozen).eval().requires_grad_(False)
 
 
-class Average(nn.Module, Generic[Network]):
+class Average[Network: nn.Module](nn.Module):
     """An exponential moving average of a network's weights. It forgets quickly at first."""
 
     count: Tensor
@@ -78,7 +77,7 @@ class Average(nn.Module, Generic[Network]):
         self._pairs = [(ours, theirs) for ours, theirs in pairs if ours.is_floating_point() and ours is not theirs]
         self.register_buffer("count", torch.zeros((), device=self._pairs[0][0].device))
 
-    def train(self, mode: bool = True) -> "Average":
+    def train(self, mode: bool = True) -> Average:
         return self
 
     @torch.no_grad()

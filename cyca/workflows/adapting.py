@@ -45,8 +45,8 @@ def adapt(src: Sources, tgt: PathLike, out: PathLike, **options: Unpack[Training
     plan = make_plan(out, options, names_in(ADAPT_RECIPES))
     general, bench = plan.general, open_bench(plan, src)
     recipe = bench.recipe_in(ADAPT_RECIPES)
-    layout = select(as_path(tgt), exclude=options.get("exclude", ()), option="--tgt")
-    targets, digest = by_content([bench.target_part(layout)], "--tgt")
+    layout = select(as_path(tgt), exclude=options.get("exclude", ()), option="--tgt", splits=("train",))
+    targets, digest = by_content([layout], "--tgt")
     with bench.open_run("adapt", **{"--tgt": digest}) as run:
         if run.summary is not None:
             return run.summary if bench.ranks.leads else {}

@@ -15,7 +15,7 @@ from cyca.data.images import Picture, check_levels, decode, encode, read_file
 from cyca.data.labels import class_indices, labelled_items
 from cyca.data.layout import Item, Layout
 from cyca.data.legends import find_class_list
-from cyca.data.masks import Masks, has_masks, one_split
+from cyca.data.masks import Masks, has_masks
 from cyca.data.outputs import SIDE_FOLDER, OutputFolder
 from cyca.data.selection import FilesFrom, select
 from cyca.devices import keep_freed_memory
@@ -70,10 +70,12 @@ def augment(
         options["ckpt"] = as_path(str(options["ckpt"]))
     plan = make_plan(out / SIDE_FOLDER, options, AUGMENT_RECIPES, folder=True)
     settings = checked(Ascent, ascent_defaults(plan.general.recipe, strength) | plan.method)
-    exclude = options.get("exclude", ())
-    whole = _labelled(select(src, exclude=exclude, without=out), src)
+    exclude, stated_masks = options.get("exclude", ()), options.get("masks")
+    whole = _labelled(select(src, exclude=exclude, without=out, masks=stated_masks, splits=("train",)), src)
     wanted = (
-        {item.path for item in select(src, files_from, include, exclude, out).items} if files_from or include else None
+        {item.path for item in select(src, files_from, include, exclude, out, masks=stated_masks).items}
+        if files_from or include
+        else None
     )
     layout = replace(whole, items=[item for item in whole.items if wanted is None or item.path in wanted])
     sampler, checkpoint, fingerprint = sampler_for(plan, src, whole, settings, strength, copies)
@@ -128,7 +130,7 @@ def _labelled(layout: Layout, src: Path) -> Layout:
         return replace(layout, items=labelled_items(replace(layout, unreadable=[]), src))
     if not layout.companions:
         raise UsageError(f"--src: the masks lie outside {src}. Name the folder that holds both, and use --include.")
-    return one_split(layout, "--src", "train")
+    return layout
 
 
 def _labels(layout: Layout, card: ModelCard) -> tuple[Callable[[Item], Tensor], dict[str, str]]:

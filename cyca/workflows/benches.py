@@ -23,8 +23,16 @@ def paths_of(src: Sources) -> list[Path]:
     return [as_path(path) for path in ([src] if isinstance(src, str | os.PathLike) else src)]
 
 
+def source_layouts(plan: Plan, src: Sources) -> list[tuple[Path, Layout]]:
+    """The training split of each --src."""
+    paths, exclude, masks = paths_of(src), plan.options.get("exclude", ()), plan.options.get("masks")
+    if len(paths) > 1 and masks and str(masks).lower() != "none":
+        raise UsageError("--masks goes with one --src. For several, list each image with its mask in one CSV.")
+    return [(path, select(path, exclude=exclude, masks=masks, splits=("train",))) for path in paths]
+
+
 def open_bench(plan: Plan, src: Sources) -> Workbench:
-    return bench_for(plan, [(path, select(path, exclude=plan.options.get("exclude", ()))) for path in paths_of(src)])
+    return bench_for(plan, source_layouts(plan, src))
 
 
 def bench_for(plan: Plan, layouts: Sequence[tuple[Path, Layout]]) -> Workbench:

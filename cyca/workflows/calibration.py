@@ -48,7 +48,7 @@ class _Trial:
     order: int = 0
     predicted: Tensor | None = None
 
-    def unless_beaten_by(self, other: "_Trial") -> "_Trial":
+    def unless_beaten_by(self, other: _Trial) -> _Trial:
         """The earlier, more usual choice wins a near tie."""
         return other if other.misfit < 0.9 * self.misfit - 1e-3 else self
 
@@ -127,7 +127,7 @@ class Calibration:
         try:
             with watching, torch.no_grad(), mixed_precision(torch.device("cpu"), not self.small):
                 logits = torch.cat([model(part).float() for part in self._pixels(preprocessing).split(32)])
-        except (RuntimeError, AssertionError):  # a size that this network cannot take
+        except RuntimeError, AssertionError:  # a size that this network cannot take
             return _Trial(np.inf, checkpoint, preprocessing)
         # Bounded, so that a few confident mistakes do not outweigh the rest.
         losses = [

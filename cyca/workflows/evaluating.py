@@ -9,7 +9,7 @@ import torch
 from cyca.checkpoints.format import SegmenterCard, kind_of, load_generator
 from cyca.data.labels import class_indices, class_names, labelled_items
 from cyca.data.layout import Item
-from cyca.data.masks import Masks, has_masks, one_split
+from cyca.data.masks import Masks, has_masks
 from cyca.data.selection import FilesFrom, select
 from cyca.errors import CycaError, UsageError
 from cyca.files import as_path
@@ -34,6 +34,7 @@ def evaluate(
     weights: PathLike | None = None,
     ignore: Sequence[str | int] = (),
     windows: Windows = "auto",
+    masks: PathLike | None = None,
     files_from: FilesFrom | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
@@ -46,7 +47,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a model or judge a generator, and return what `--json` prints. `failed` counts unreadable images."""
     part, ranks, ckpt, src = parse_shard(shard), Ranks.join(device), as_path(ckpt), as_path(src)
-    layout, ignored = select(src, files_from, include, exclude), list(map(str, ignore))
+    layout = select(src, files_from, include, exclude, masks=masks, splits=("val", "test"))
+    ignored = list(map(str, ignore))
     exported, kind = OnnxPredictor(ckpt) if ckpt.suffix.lower() == ".onnx" else None, kind_of(ckpt)
     if kind == "generator":
         if tgt is None:
@@ -74,15 +76,15 @@ def evaluate(
         return _score_classes(items, predictor, part, ranks)
     if not has_masks(layout):
         raise UsageError(f"--src: {src} has no masks to score a segmenter on. Name a folder with images/ and masks/.")
-    masks = Masks([one_split(layout, "--src", "val", "test")])
-    masks.check_files()
+    truths = Masks([layout])
+    truths.check_files()
     if exported is None:
-        checkpoint = load_segmenter(ckpt, masks, ignored, calibrate=False, key=key, range=range, **hints)
+        checkpoint = load_segmenter(ckpt, truths, ignored, calibrate=False, key=key, range=range, **hints)
     else:
         assert isinstance(exported.card, SegmenterCard)
-        masks.interpret([*exported.card.ignore, *ignored], exported.card.classes).check()
+        truths.interpret([*exported.card.ignore, *ignored], exported.card.classes).check()
     predictor = exported or predictor_for(checkpoint, ranks.device, precision, windows)
-    return _score_masks(masks, predictor, part, ranks)
+    return _score_masks(truths, predictor, part, ranks)
 
 
 def _score_classes(items: list[Item], predictor: Predictor, part: Shard, ranks: Ranks) -> dict[str, Any]:

@@ -14,8 +14,8 @@ from cyca.checkpoints.format import (
     load_generator,
     read_onnx_metadata,
 )
-from cyca.data.labels import labelled
-from cyca.data.masks import Masks, has_masks, one_split
+from cyca.data.labels import labelled_items
+from cyca.data.masks import Masks, has_masks
 from cyca.data.selection import select
 from cyca.devices import choose_device
 from cyca.errors import CycaError, UsageError
@@ -33,6 +33,7 @@ def export(
     bare: bool = False,
     windows: Windows = "auto",
     src: PathLike | None = None,
+    masks: PathLike | None = None,
     range: str | None = None,
     key: str | None = None,
     batch_norm: BatchNormStatistics | None = None,
@@ -54,14 +55,15 @@ def export(
     check_not_input(out, ckpt)
     checkpoint: GeneratorCheckpoint | ModelCheckpoint
     kind = "classifier" if ckpt.suffix.lower() == ".onnx" else kind_of(ckpt)  # whose loader explains the refusal
+    layout = None if src is None else select(as_path(src), masks=masks, splits=("train",))
     if kind == "generator":
         checkpoint = load_generator(ckpt, key, batch_norm, range)
     elif kind == "segmenter":
-        layout = None if src is None else one_split(select(as_path(src)), "--src", "train")
         data = () if layout is None else Masks([layout]) if has_masks(layout) else layout.items
         checkpoint = load_segmenter(ckpt, data, key=key, range=range, **hints)
     else:
-        checkpoint = load_model(ckpt, None if src is None else labelled(as_path(src)), key=key, range=range, **hints)
+        known = None if layout is None or src is None else labelled_items(layout, as_path(src))
+        checkpoint = load_model(ckpt, known, key=key, range=range, **hints)
     result: dict[str, Any] = {"ckpt": str(ckpt), "out": str(out), "kind": checkpoint.card.kind}
     weights = checkpoint.to_bytes()
     if suffix == ".onnx":

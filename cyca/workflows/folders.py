@@ -39,7 +39,7 @@ class Job:
     done: bool = False
     error: str | None = None  # what is wrong with the input
     refusal: str | None = None  # or with the output's place
-    more: Sequence["Job"] = ()  # further files that are made with this one
+    more: Sequence[Job] = ()  # further files that are made with this one
     facts: Record | None = None
 
     @property
@@ -66,7 +66,7 @@ class Summary:
         self.failed.append((src, str(reason)))
         on_record({"src": src, "error": str(reason)})
 
-    def merged(self, ranks: Ranks) -> "Summary":
+    def merged(self, ranks: Ranks) -> Summary:
         """The first rank gets the whole job's, and the others an empty one.
 
         torchrun stops every process once one has failed, so a bad image may fail only the first, and only at the end.

@@ -14,7 +14,7 @@ from cyca.settings import PathLike
 from cyca.threads import in_threads
 
 
-def info(path: PathLike, *, key: str | None = None) -> dict[str, Any]:
+def info(path: PathLike, *, masks: PathLike | None = None, key: str | None = None) -> dict[str, Any]:
     """Return what `--json` prints. For data, every file is decoded, and `problems` lists what is wrong."""
     path = as_path(path)
     if not path.exists():

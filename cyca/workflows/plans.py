@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -19,7 +19,6 @@ from cyca.settings import PathLike, parse_duration
 from cyca.workflows.loading import Hints
 
 log = logging.getLogger(__name__)
-Settings = TypeVar("Settings", bound=BaseModel)
 MAX_CONFIG_BYTES = 2**16
 
 
@@ -33,6 +32,7 @@ class TrainingOptions(Hints, total=False):
     seed: int | None
     config: PathLike | dict[str, Any] | None
     exclude: Sequence[str]
+    masks: PathLike | None
     ignore: Sequence[str | int]
     weights: PathLike | None
     range: str | None
@@ -70,7 +70,7 @@ class Plan:
     started: float
     ranks: Ranks
 
-    def settings(
+    def settings[Settings: BaseModel](
         self, kind: type[Settings], defaults: dict[str, Any], stated: dict[str, Any], least_batch: int
     ) -> Settings:
         """A default batch grows until the ranks can share it. A stated one is never changed."""
@@ -145,7 +145,7 @@ def _read_config(file: Path) -> dict[str, Any]:
         raise UsageError(f"--config: {file} is not valid TOML: {error}.") from None
 
 
-def checked(kind: type[Settings], values: dict[str, Any]) -> Settings:
+def checked[Settings: BaseModel](kind: type[Settings], values: dict[str, Any]) -> Settings:
     try:
         return kind.model_validate(values)
     except ValidationError as error:

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Generic, TypeVar, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -35,8 +35,6 @@ from cyca.workflows.folders import (
 )
 from cyca.workflows.loading import Hints, load_model, load_segmenter
 
-Outcome = TypeVar("Outcome")
-
 
 def predict(
     ckpt: PathLike,
@@ -45,6 +43,7 @@ def predict(
     *,
     overlay: bool = False,
     windows: Windows = "auto",
+    masks: PathLike | None = None,
     files_from: FilesFrom | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
@@ -77,7 +76,7 @@ def predict(
         ranks.refuse_sharing("An image in a pipe")
         layout = Layout("images", Path(), [Item(STANDARD_STREAM, STANDARD_STREAM)])
     else:
-        layout = select(source, files_from, include, exclude, without=target)
+        layout = select(source, files_from, include, exclude, without=target, masks=masks)
     if ckpt.suffix.lower() == ".onnx":
         predictor: Predictor = OnnxPredictor(ckpt)
     elif segments:
@@ -123,7 +122,7 @@ def _classify(layout: Layout, part: Shard, predictor: Predictor, on_record: OnRe
     return summary
 
 
-class _Answering(Generic[Outcome]):
+class _Answering[Outcome]:
     """The pipeline's stages."""
 
     def __init__(self, predictor: Predictor, conclude: Callable[[Item, np.ndarray], Outcome]) -> None:
@@ -137,7 +136,7 @@ class _Answering(Generic[Outcome]):
         return self.conclude(job, result)
 
 
-def answers(
+def answers[Outcome](
     items: Sequence[Item], predictor: Predictor, conclude: Callable[[Item, np.ndarray], Outcome]
 ) -> Iterator[tuple[Item, Outcome | CycaError]]:
     """What `conclude` makes of the model's output for each image, in order."""

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from cyca.errors import CycaError, UsageError
 from cyca.files import check_replaceable, digest_of_bytes, digest_of_file, locked, run_folder, write_whole, writing_to
@@ -16,7 +16,6 @@ from cyca.training.loop import Budget, Stage
 from cyca.workflows.plans import Plan
 
 log = logging.getLogger(__name__)
-Value = TypeVar("Value")
 RUN_VERSION = 1
 SECONDS_TO_FINISH = 6.0  # for judging the result and writing the report
 
@@ -108,7 +107,7 @@ class Run(contextlib.ExitStack):
     def _save(self) -> None:
         write_whole(self.folder / "run.json", json.dumps(self._notes, indent=1).encode())
 
-    def once(self, name: str, function: Callable[[], Value]) -> Value:
+    def once[Value](self, name: str, function: Callable[[], Value]) -> Value:
         """A decision that a resumed run must not make again. It is kept as JSON."""
 
         def decide() -> Value:
@@ -168,7 +167,9 @@ class Run(contextlib.ExitStack):
 
 def stage_options(plan: Plan, budget: Budget) -> dict[str, Any]:
     """For a command that is run as a stage of another, with its files among the other's side files."""
-    shared = {name: value for name, value in plan.options.items() if name in ("exclude", "ignore", "range", "device")}
+    shared = {
+        name: value for name, value in plan.options.items() if name in ("masks", "exclude", "ignore", "range", "device")
+    }
     seconds = budget.seconds and f"{max(budget.seconds, 0.1):.1f}s"
     return shared | {"seed": plan.general.seed, "steps": budget.steps, "time": seconds, "overwrite": True}
 

@@ -11,7 +11,7 @@ from cyca.checkpoints.format import ModelCheckpoint, SegmenterCard, build_model
 from cyca.data.labels import listed
 from cyca.data.layout import Item, Layout
 from cyca.data.legends import colours_for
-from cyca.data.masks import MaskedSet, Masks, one_split
+from cyca.data.masks import MaskedSet, Masks
 from cyca.data.sets import ImageSet, ToUnit, survey
 from cyca.errors import CycaError
 from cyca.methods.recipes import Recipe
@@ -33,14 +33,10 @@ class SegmenterBench(Workbench):
     kind, task, least_epochs, feed_kind = "segmenter", Segmentation(), 1, SceneFeed
 
     def take_in(self, layouts: Sequence[tuple[Path, Layout]]) -> list[object]:
-        parts = [one_split(layout, "--src", "train") for _, layout in layouts]
-        self.masks = Masks(parts)
+        self.masks = Masks([layout for _, layout in layouts])
         self.items, self.ignore = self.masks.items, [str(value) for value in self.options.get("ignore") or ()]
         self.masks.check_files()
         return [self.masks.digest]
-
-    def target_part(self, layout: Layout) -> Layout:
-        return one_split(layout, "--tgt", "train")
 
     def checkpoint_at(self, path: Path) -> ModelCheckpoint:
         options = self.options

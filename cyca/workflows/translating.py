@@ -74,6 +74,7 @@ def translate(
     out: PathLike | None = None,
     *,
     labeler: PathLike | None = None,
+    masks: PathLike | None = None,
     files_from: FilesFrom | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
@@ -118,7 +119,7 @@ def translate(
             raise UsageError("--labeler compares files. Name them with --src and --out, or drop it.")
         return _through_pipe(source, target, translator, overwrite, on_record)
 
-    layout = select(source, files_from, include, exclude, without=target if to_folder else None)
+    layout = select(source, files_from, include, exclude, without=target if to_folder else None, masks=masks)
     settings = [digest_of_file(ckpt), card.model_dump(mode="json"), key, kind, precision, tile]
     fingerprint = digest_of_bytes(json.dumps(settings).encode())
     items = {item.path: item for item in layout.items}.values()  # a list may name an image twice

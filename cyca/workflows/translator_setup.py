@@ -28,7 +28,7 @@ class Domain:
     levels: Range | None
 
     @staticmethod
-    def of(items: Sequence[Item], stated: Range | None) -> "Domain":
+    def of(items: Sequence[Item], stated: Range | None) -> Domain:
         size, levels = survey(items)
         return Domain(
             items,

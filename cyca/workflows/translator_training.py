@@ -12,7 +12,7 @@ import torch
 
 from cyca.data.labels import class_names, labelled_items
 from cyca.data.layout import Layout
-from cyca.data.masks import has_masks, one_split
+from cyca.data.masks import has_masks
 from cyca.data.selection import select
 from cyca.data.sets import KEPT_BYTES, digests_of
 from cyca.errors import CycaError, UsageError
@@ -26,7 +26,7 @@ from cyca.nets.textures import EarlyFeatures
 from cyca.settings import PathLike, parse_range
 from cyca.training.galleries import Gallery
 from cyca.training.loop import Budget, seed_of, train
-from cyca.workflows.benches import Sources, paths_of
+from cyca.workflows.benches import Sources, paths_of, source_layouts
 from cyca.workflows.loading import load_labeler
 from cyca.workflows.plans import Plan, TrainingOptions, make_plan
 from cyca.workflows.runs import Run, stage_options
@@ -52,12 +52,11 @@ def train_translator(
     plan = make_plan(out, options, list(TRANSLATOR_RECIPES), folder=True)
     general, ranks, files = plan.general, plan.ranks, [plan.out / name for name in NAMES]
     paths = paths_of(src)
-    layouts = [select(path, exclude=options.get("exclude", ())) for path in paths]
+    layouts = [layout for _, layout in source_layouts(plan, src)]
     labelled = all(_is_labelled(layout, path) for layout, path in zip(layouts, paths, strict=True))
-    layouts = [one_split(layout, "--src", "train") if has_masks(layout) else layout for layout in layouts]
     sources, source_digest = by_content(layouts, "--src")
-    target = select(as_path(tgt), exclude=options.get("exclude", ()), option="--tgt")
-    targets, target_digest = by_content([one_split(target, "--tgt", "train") if has_masks(target) else target], "--tgt")
+    target = select(as_path(tgt), exclude=options.get("exclude", ()), option="--tgt", splits=("train",))
+    targets, target_digest = by_content([target], "--tgt")
     given = named_files(labeler=labeler, weights=options.get("weights"))
     for file in files:
         check_not_input(file, *given.values())

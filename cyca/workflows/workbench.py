@@ -83,9 +83,6 @@ class Workbench:
     def check_families(self, source: ImageSet, without: Sequence[str] = ()) -> list[str]:
         raise NotImplementedError
 
-    def target_part(self, layout: Layout) -> Layout:
-        return layout
-
     def aim_at(self, targets: Sequence[Item]) -> None:
         """Note in the model what kind of files it will be given from now on."""
 
