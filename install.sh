@@ -16,4 +16,4 @@ fi
 # uv finds the Python that .python-version names, or downloads it.
 .uv/bin/uv venv -q --allow-existing .venv
 extras=$(IFS=,; echo "$*")
-.uv/bin/uv pip install -q --python .venv --upgrade -e ".${extras:+[$extras]}"
+.uv/bin/uv pip install -q --python .venv --upgrade --compile-bytecode -e ".${extras:+[$extras]}"
