@@ -45,6 +45,18 @@ def labelled_items(layout: Layout, src: Path) -> list[Item]:
     return items
 
 
+def copy_name(relative: str, copy: int) -> str:
+    """For `augment`. The mark goes in front, since the end of a name may be what pairs an image with its mask."""
+    folder, slash, name = relative.rpartition("/")
+    return f"{folder}{slash}aug{copy + 1}_{name}"
+
+
+def original_of(item: Item) -> str:
+    """What an image, its copies from `augment` and their copies all share, under whichever --src they lie."""
+    folder, slash, name = item.relative.rpartition("/")
+    return folder + slash + re.sub(r"^(aug\d+_)+", "", name)
+
+
 def natural_order(names: Iterable[str]) -> list[str]:
     """With 2 before 10."""
     return sorted(

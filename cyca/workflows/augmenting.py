@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cyca.checkpoints.format import ModelCard, SegmenterCard
 from cyca.data.images import Picture, check_levels, decode, encode, read_file
-from cyca.data.labels import class_indices, labelled_items
+from cyca.data.labels import class_indices, copy_name, labelled_items
 from cyca.data.layout import Item, Layout
 from cyca.data.legends import find_class_list
 from cyca.data.masks import Masks, has_masks
@@ -90,12 +90,12 @@ def augment(
     for copy in range(copies):
         for item in {item.path: item for item in layout.items}.values():
             masks = [relatives[item.mask]] if item.mask in relatives else []
-            more = [Job(mask, _copy_name(mask.relative, copy), fingerprint) for mask in masks]
+            more = [Job(mask, copy_name(mask.relative, copy), fingerprint) for mask in masks]
             error = problems.get(item.path) or problems.get(str(item.mask))
             jobs.append(
                 _Sample(
                     item,
-                    _copy_name(item.relative, copy),
+                    copy_name(item.relative, copy),
                     fingerprint,
                     error=error,
                     more=more,
@@ -143,12 +143,6 @@ def _labels(layout: Layout, card: ModelCard) -> tuple[Callable[[Item], Tensor], 
     return lambda item: sampled(torch.from_numpy(masks.read(item))[None], card.preprocessing.size)[0], problems
 
 
-def _copy_name(relative: str, copy: int) -> str:
-    """The mark goes in front, since the end of a name may be what pairs an image with its mask."""
-    folder, slash, name = relative.rpartition("/")
-    return f"{folder}{slash}aug{copy + 1}_{name}"
-
-
 def _carried(layout: Layout, companions: dict[str, Item], originals: bool) -> list[Item]:
     masks = [companions[item.mask] for item in layout.items if item.mask in companions]
     names = find_class_list(layout.root, masks[0].path) if masks else None
@@ -159,7 +153,7 @@ def _table_for(layout: Layout, copies: int, originals: bool) -> list[tuple[Item,
     if layout.table is None:
         return []
     rows = [(item.row or 0, item.relative) for item in layout.items]
-    named = rows * originals + [(row, _copy_name(relative, copy)) for copy in range(copies) for row, relative in rows]
+    named = rows * originals + [(row, copy_name(relative, copy)) for copy in range(copies) for row, relative in rows]
     return [(Item(str(layout.table.file), layout.table.file.name), layout.table.with_paths(named))]
 
 
