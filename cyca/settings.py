@@ -27,6 +27,11 @@ SUFFIXES = {
     "tiff": (".tif", ".tiff"),
     "webp": (".webp",),
     "bmp": (".bmp",),
+    "gif": (".gif",),
+    "avif": (".avif",),
+    "jpeg2000": (".jp2", ".j2k", ".j2c", ".jpx", ".jpf"),
+    "jpegxl": (".jxl",),
+    "netpbm": (".pnm", ".ppm", ".pgm", ".pbm"),
 }
 FORMAT_OF_SUFFIX = {suffix: name for name, suffixes in SUFFIXES.items() for suffix in suffixes}
 
@@ -58,7 +63,7 @@ def parse_range(text: str) -> tuple[int, int]:
 def parse_format(text: str | None) -> str | None:
     if text is None:
         return None
-    name = FORMAT_OF_SUFFIX.get("." + text.lower().lstrip("."))
+    name = text.lower() if text.lower() in SUFFIXES else FORMAT_OF_SUFFIX.get("." + text.lower().lstrip("."))
     if name is None:
         raise UsageError(f"--format: cyca does not write {text!r}. Choose from {', '.join(SUFFIXES)}.")
     return name

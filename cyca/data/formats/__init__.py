@@ -1,0 +1,1 @@
+"""File formats. Each module has `read(data, kind, as_stored)` and `write(picture, kind)`."""
