@@ -1,6 +1,5 @@
 """Other people's generators, on every fast path."""
 
-import argparse
 import json
 from pathlib import Path
 
@@ -125,7 +124,7 @@ def test_two_generators_in_one_file_need_a_key(network):
         (lambda w: w | {"model.30.weight": torch.ones(2, 2, 1, 1)}, "model.30.weight is unexpected"),
         (lambda w: w | {"model.4.weight": w["model.4.weight"] * torch.nan}, "NaN"),
         (lambda w: foreign.resnet(channels=(4, 3)).state_dict(), "in_channels 4"),
-        (lambda w: {"state_dict": w, "options": argparse.Namespace()}, "argparse.Namespace"),
+        (lambda w: torch.nn.Sequential(), "container.Sequential"),
         (lambda w: [1, 2], "no named tensors"),
     ],
 )

@@ -78,15 +78,7 @@ def recognise_classifier(
 ) -> list[Recognised]:
     """Every architecture that the weights fit. Some differ only in what a file cannot show, such as padding."""
     stored = _with_head(read_tensors(path), path, head)
-    found = {}
-    for prefix in _prefixes(stored.tensors):
-        part = Stored(
-            under(stored.tensors, prefix),
-            {},
-            {name.removeprefix(prefix): old for name, old in stored.keys.items() if name.startswith(prefix)},
-        )
-        if fits := [*_digit_networks(part), *_library_networks(part, architecture)]:
-            found[prefix] = fits
+    found = classifiers_in(stored, architecture)
     if not found and generator_prefixes(stored.tensors):
         raise CycaError(f"{path} is a generator, and this needs a classifier. Generators are for `cyca translate`.")
     if not found:
@@ -97,6 +89,20 @@ def recognise_classifier(
         )
         raise CycaError(f"{path} is not a classifier that cyca knows. It has {describe(stored.tensors)}. {hint}")
     return found[chosen_prefix(found, key, path, "classifier")]
+
+
+def classifiers_in(stored: Stored, architecture: Architecture | None) -> dict[str, list[Recognised]]:
+    """By the prefix of their keys."""
+    found = {}
+    for prefix in _prefixes(stored.tensors):
+        part = Stored(
+            under(stored.tensors, prefix),
+            {},
+            {name.removeprefix(prefix): old for name, old in stored.keys.items() if name.startswith(prefix)},
+        )
+        if fits := [*_digit_networks(part), *_library_networks(part, architecture)]:
+            found[prefix] = fits
+    return found
 
 
 def _with_head(stored: Stored, path: Path, head: Path | None) -> Stored:

@@ -1,6 +1,7 @@
 """cyca's checkpoint: one safetensors file whose metadata says how to rebuild and feed its network."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -8,11 +9,12 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, model_validator
 
+from cyca.checkpoints.foreign_classifiers import classifiers_in
 from cyca.checkpoints.foreign_generators import generator_prefixes, import_generator
 from cyca.checkpoints.foreign_segmenters import segmenter_prefixes
-from cyca.checkpoints.tensors import Tensors, fill, read_metadata, read_tensors, to_safetensors
+from cyca.checkpoints.tensors import Tensors, describe, fill, read_metadata, read_tensors, to_safetensors
 from cyca.errors import CycaError, UsageError, explain
-from cyca.nets.backbones import Architecture, build_network, is_known
+from cyca.nets.backbones import Architecture, architecture_named, build_network, is_known
 from cyca.nets.classifier import Classifier
 from cyca.nets.generators import Generator, GeneratorShape, build_generator
 from cyca.nets.models import Preprocessing, TaskModel
@@ -24,6 +26,7 @@ FORMAT_VERSION = 1
 MAX_CLASSES = 100_000
 METADATA_KEY = "cyca"
 AUXILIARY = "aux_classifier."  # torchvision's second head, which only its training loss reads
+_DENSE_HEAD = re.compile(r"seg\w*_head|decode_head|decoder|aspp|(^|\.)up(conv|s|sample)?_?\d*\.")
 Byte = Annotated[int, Field(ge=0, le=255)]
 
 
@@ -115,13 +118,35 @@ def read_card(metadata: dict[str, str], path: Path) -> Card:
     raise CycaError(f"{path} has metadata that cyca cannot use ({reason}). Copy or export it again.")
 
 
-def kind_of(path: Path) -> str:
-    """generator, classifier or segmenter: what a file says that it is, or else what it looks like."""
+def kind_of(path: Path, arch: str | None = None) -> str:
+    """generator, classifier or segmenter: what a file says that it is, or else what it looks like.
+
+    A file that looks like none of them is refused here, before a guess at its kind can put the blame on the data.
+    """
     metadata = read_onnx_metadata(path) if path.suffix.lower() == ".onnx" else read_metadata(path)
     if METADATA_KEY in metadata:
         return read_card(metadata, path).kind
-    tensors = read_tensors(path).tensors
-    return "generator" if generator_prefixes(tensors) else "segmenter" if segmenter_prefixes(tensors) else "classifier"
+    stored = read_tensors(path)
+    if generator_prefixes(stored.tensors):
+        return "generator"
+    if segmenter_prefixes(stored.tensors):
+        return "segmenter"
+    if _may_classify(stored.tensors) or classifiers_in(stored, architecture_named(arch) if arch else None):
+        return "classifier"
+    raise CycaError(
+        f"{path} is no segmenter, classifier or generator that cyca knows. It has {describe(stored.tensors)}. "
+        "Of other people's segmenters, cyca reads torchvision's FCN and DeepLabV3. "
+        "Train one on your images and masks with `cyca train model`."
+    )
+
+
+def _may_classify(tensors: Tensors) -> bool:
+    """Whether a network ends in a linear layer, so that --arch could name it."""
+    layers = {name: tensor.ndim for name, tensor in tensors.items() if name.endswith("weight") and tensor.ndim > 1}
+    if any(axes == 4 and _DENSE_HEAD.search(name) for name, axes in layers.items()):
+        return False
+    axes = list(layers.values())
+    return 2 in (axes if list(layers) == sorted(layers) else axes[-1:])  # safetensors forgets the layers' order
 
 
 def read_onnx_metadata(path: Path) -> dict[str, str]:

@@ -1,9 +1,7 @@
 """Reading named tensors from a .safetensors or PyTorch file, without running any of its code."""
 
 import contextlib
-import pickle
 import re
-import warnings
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -12,11 +10,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from cyca.checkpoints.torch_files import read_torch_file
 from cyca.errors import CycaError, explain, is_out_of_memory
 
 Tensors = dict[str, Tensor]
-MAX_NESTING = 4
-MOST_VALUES_PER_BYTE = 16  # room for shared and compressed weights
+# Counters that a profiler (thop) or weight averaging leaves among a network's buffers.
+_COUNTERS = re.compile(r"(^|\.)(total_ops|total_params|n_averaged)$")
 _PREFERRED = re.compile(r"(^|[._])ema[._]|tgt_net\.$", re.IGNORECASE)
 _WRAPPERS = re.compile(r"(?:(?<=\.)|^)(?:(?:module|_orig_mod)\.)+")
 
@@ -31,14 +30,12 @@ def read_tensors(path: Path, unwrap: bool = True) -> Stored:
     with _reading(path) as is_safetensors:
         if is_safetensors:
             with safetensors.safe_open(path, "pt") as archive:
-                content, metadata = {key: archive.get_tensor(key) for key in archive.keys()}, archive.metadata()  # noqa: SIM118
+                found = [(key, key, archive.get_tensor(key)) for key in archive.keys()]  # noqa: SIM118
+                metadata = archive.metadata()
         else:
-            with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
-                content, metadata = torch.load(file, map_location="cpu", weights_only=True), None
-    found = [(unwrapped(name) if unwrap else name, key, tensor) for name, key, tensor in _flatten(content)]
-    # A pickle can describe any size in a few bytes, as one value that is repeated.
-    if sum(tensor.numel() for *_, tensor in found) > MOST_VALUES_PER_BYTE * path.stat().st_size:
-        raise CycaError(f"{path} describes far more weights than it holds. Save the network's state dict again.")
+            found, metadata = read_torch_file(path), None
+    if unwrap:
+        found = [(unwrapped(name), key, tensor) for name, key, tensor in found if not _COUNTERS.search(name)]
     return Stored({name: tensor for name, _, tensor in found}, metadata or {}, {name: key for name, key, _ in found})
 
 
@@ -62,16 +59,12 @@ def _reading(path: Path) -> Iterator[bool]:
         raise CycaError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     try:
         yield head[8:9] == b"{"
+    except CycaError:
+        raise
     except Exception as error:
         if is_out_of_memory(error):
             raise CycaError(f"Out of memory while reading {path}. Free some, or check that it is whole.") from None
-        if isinstance(error, pickle.UnpicklingError) and (pickled := re.search(r"GLOBAL ([\w.]+)", str(error))):
-            raise CycaError(
-                f"{path} holds a pickled {pickled[1]}, and loading that could run code. "
-                "Save the weights alone: torch.save(network.state_dict(), path)."
-            ) from None
-        reason = "" if "weights_only" in str(error) else f" ({explain(error)})"
-        raise CycaError(f"{path} is not a whole .safetensors or PyTorch weights file{reason}. Copy it again.") from None
+        raise CycaError(f"{path} is damaged or cut short ({explain(error)[:200]}). Copy it again.") from None
 
 
 def to_safetensors(tensors: Tensors, metadata: dict[str, str]) -> bytes:
@@ -84,15 +77,6 @@ def to_safetensors(tensors: Tensors, metadata: dict[str, str]) -> bytes:
 
 def unwrapped(name: str) -> str:
     return _WRAPPERS.sub("", name)
-
-
-def _flatten(content: object, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, str, Tensor]]:
-    if isinstance(content, Mapping) and depth < MAX_NESTING:
-        for key, value in content.items():
-            if isinstance(value, Tensor) and not value.is_meta and not value.is_quantized:
-                yield f"{prefix}{key}", str(key), value
-            else:
-                yield from _flatten(value, f"{prefix}{key}.", depth + 1)
 
 
 def chosen_prefix(found: Collection[str], key: str | None, path: Path, kind: str) -> str:
@@ -123,8 +107,8 @@ def mismatch(expected: Mapping[str, Tensor], found: Tensors) -> str | None:
             return f"{name} is missing"
         if found[name].shape != tensor.shape:
             return f"{name} is {list(found[name].shape)}, not {list(tensor.shape)}"
-        if found[name].is_floating_point() != tensor.is_floating_point() or found[name].layout != torch.strided:
-            return f"{name} is stored as {found[name].dtype}, {found[name].layout}"
+        if found[name].is_floating_point() != tensor.is_floating_point():
+            return f"{name} is stored as {found[name].dtype}"
     return next((f"{name} is unexpected" for name in found if name not in expected), None)
 
 

@@ -49,7 +49,7 @@ def evaluate(
     part, ranks, ckpt, src = parse_shard(shard), Ranks.join(device), as_path(ckpt), as_path(src)
     layout = select(src, files_from, include, exclude, masks=masks, splits=("val", "test"))
     ignored = list(map(str, ignore))
-    exported, kind = OnnxPredictor(ckpt) if ckpt.suffix.lower() == ".onnx" else None, kind_of(ckpt)
+    exported, kind = OnnxPredictor(ckpt) if ckpt.suffix.lower() == ".onnx" else None, kind_of(ckpt, hints.get("arch"))
     if kind == "generator":
         if tgt is None:
             raise UsageError(f"{ckpt} is a generator. Name images in the wanted style with --tgt.")

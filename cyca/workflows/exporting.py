@@ -54,7 +54,9 @@ def export(
     choose_device(device)
     check_not_input(out, ckpt)
     checkpoint: GeneratorCheckpoint | ModelCheckpoint
-    kind = "classifier" if ckpt.suffix.lower() == ".onnx" else kind_of(ckpt)  # whose loader explains the refusal
+    kind = (
+        "classifier" if ckpt.suffix.lower() == ".onnx" else kind_of(ckpt, hints.get("arch"))
+    )  # whose loader explains the refusal
     layout = None if src is None else select(as_path(src), masks=masks, splits=("train",))
     if kind == "generator":
         checkpoint = load_generator(ckpt, key, batch_norm, range)

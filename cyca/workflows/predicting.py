@@ -63,7 +63,7 @@ def predict(
     start, part, ranks, ckpt = time.monotonic(), parse_shard(shard), Ranks.join(device), as_path(ckpt)
     source, target = (None if path is None else as_path(path) for path in (src, out))
     records: list[Record] = []
-    on_record, segments = on_record or records.append, kind_of(ckpt) == "segmenter"
+    on_record, segments = on_record or records.append, kind_of(ckpt, hints.get("arch")) == "segmenter"
     if segments and (target is None or STANDARD_STREAM in (src, out)):
         raise UsageError(
             f"{ckpt} is a segmenter. Name image files with --src, and a folder for their masks with --out."
