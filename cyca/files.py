@@ -1,6 +1,7 @@
 """Writing files whole or not at all, and telling whether they changed."""
 
 import contextlib
+import errno
 import hashlib
 import os
 import secrets
@@ -58,6 +59,21 @@ def check_replaceable(out: Path, overwrite: bool) -> None:
         )
 
 
+def take_lock(file: Path, wait: bool) -> contextlib.AbstractContextManager[object]:
+    """Raises `filelock.Timeout` if another process has it."""
+    try:
+        # A marker file in place of a lock would outlive a killed run, and keep other machines out for ever.
+        return filelock.FileLock(file, fallback_to_soft=False).acquire(timeout=-1 if wait else 0)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        mount = next(folder for folder in file.resolve().parents if folder.is_mount())
+        raise CycaError(
+            f"--out: the file system at {mount} has no file locks, which keep runs apart. "
+            "Mount it with locks (on Lustre, -o flock), or choose an --out on another."
+        ) from None
+
+
 @contextlib.contextmanager
 def locked(file: Path, busy: str | None = None) -> Iterator[None]:
     """Hold a lock among an output's side files. If another process has it, wait, or else say `busy`."""
@@ -65,7 +81,7 @@ def locked(file: Path, busy: str | None = None) -> Iterator[None]:
         with writing_to(file):
             file.parent.mkdir(parents=True, exist_ok=True)
             try:
-                stack.enter_context(filelock.FileLock(file, timeout=-1 if busy is None else 0))
+                stack.enter_context(take_lock(file, wait=busy is None))
             except filelock.Timeout:
                 raise CycaError(busy) from None
         yield

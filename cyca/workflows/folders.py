@@ -10,45 +10,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cyca.data.layout import Item, Layout
-from cyca.data.outputs import SIDE_FOLDER, Origin, OutputFolder, State, source_stamp
+from cyca.data.outputs import SIDE_FOLDER, Origin, OutputFolder
 from cyca.errors import CycaError, UsageError, explain
 from cyca.files import digest_of_bytes, digest_of_file
 from cyca.inference.pipeline import Stages, stream
 from cyca.progress import progress
 from cyca.ranks import Ranks
 from cyca.settings import Shard
+from cyca.workflows.folder_jobs import COPIED, note_sources, plan, refuse_clashes, with_more
+from cyca.workflows.folder_jobs import Job as Job
+from cyca.workflows.folder_jobs import Record as Record
+from cyca.workflows.leftovers import Leftovers
 
 log = logging.getLogger(__name__)
 
-Record = dict[str, object]
 OnRecord = Callable[[Record], None]
-Publish = Callable[["Job", str, bytes | Path], None]
-COPIED = "copied"
-_REFUSALS = {
-    State.FOREIGN: "{} exists, and cyca did not make it or it has been changed since. Move it, or add --overwrite.",
-    State.INPUT: "{} is an input, and cyca never changes those. Choose another --out.",
-}
-
-
-@dataclass(slots=True)
-class Job:
-    item: Item
-    target: str  # relative to the output folder
-    settings: str
-    stamp: str = ""
-    done: bool = False
-    error: str | None = None  # what is wrong with the input
-    refusal: str | None = None  # or with the output's place
-    more: Sequence[Job] = ()  # further files that are made with this one
-    facts: Record | None = None
-
-    @property
-    def problem(self) -> str | None:
-        return self.error or self.refusal
-
-    @property
-    def is_pending(self) -> bool:
-        return not self.done and self.problem is None
+Publish = Callable[[Job, str, bytes | Path], None]
 
 
 @dataclass
@@ -60,6 +37,7 @@ class Summary:
     failed: list[tuple[str, str]] = field(default_factory=list)  # each input with the reason
     records: list[Record] = field(default_factory=list)  # predictions, if no on_record took them
     seconds: float = 0.0
+    removed: int = 0  # earlier outputs that newer ones replace
 
     def fail(self, src: str, reason: object, on_record: OnRecord) -> None:
         log.error("%s: %s", src, reason)
@@ -73,7 +51,7 @@ class Summary:
         """
         parts, whole = ranks.gather(self), Summary(self.out, seconds=self.seconds)
         for part in parts * ranks.leads:
-            for name in "written", "already_done", "carried_over", "failed", "records":
+            for name in "written", "already_done", "carried_over", "removed", "failed", "records":
                 setattr(whole, name, getattr(whole, name) + getattr(part, name))
         return whole
 
@@ -105,55 +83,78 @@ def write_folder(
 ) -> Summary:
     """Do a shard's unfinished jobs, copy the `carried` files, and write the `made` ones beside them."""
     start, summary = time.monotonic(), Summary(outputs.root)
-    contents = dict(made)
-    extras: Sequence[Job] = [
-        *(Job(item, item.relative, COPIED) for item in carried),
-        *(Job(item, item.relative, digest_of_bytes(content)) for item, content in made),
-    ]
-    _refuse_clashes([*jobs, *(other for job in jobs for other in job.more), *extras])
+    extras = [Job(item, item.relative, COPIED) for item in carried]
+    extras += [Job(item, item.relative, digest_of_bytes(content), content=content) for item, content in made]
+    refuse_clashes(with_more([*jobs, *extras]))
+    note_sources(layout.root, jobs, extras)
+    leftovers = Leftovers(outputs, layout, jobs, extras)
     shard = ranks.part_of(shard, [job.target for job in jobs])
-    jobs, extras = shard.of(jobs), shard.of(extras)
-
-    def plan() -> bool:
-        """Whether there is anything to write."""
-        _plan(jobs, outputs, overwrite, redo_ours=overwrite)
-        _plan(extras, outputs, overwrite, redo_ours=True)
-        return any(job.is_pending for job in (*jobs, *extras))
-
+    jobs, extras = shard.of(jobs), list(shard.of(extras))
     with contextlib.ExitStack() as stack:
-        write, has_work, overtaken = None, plan(), outputs.catch_up()
-        if has_work or (overtaken and not all(job.done for job in (*jobs, *extras))):
-            write = stack.enter_context(outputs.writing([job.target for job in jobs if not job.done]))
-            if outputs.catch_up() or overtaken:  # another run has written since the plan was made
-                plan()
-        publish = functools.partial(_publish, write, outputs)
+        publish = functools.partial(_publish, _begin(stack, leftovers, jobs, extras, overwrite), outputs)
         for src, reason in shard.of(layout.unreadable):
             summary.fail(src, reason, on_record)
-        for job in extras:
-            try:
-                if job.is_pending:
-                    publish(job, digest_of_file(job.item.path), contents.get(job.item, Path(job.item.path)))
-                    summary.carried_over += 1
-            except (CycaError, FileNotFoundError, PermissionError) as error:
-                job.error = explain(error)
-            if job.problem:
-                summary.fail(job.item.path, job.problem, on_record)
+        _carry_over(extras, publish, summary, on_record)
         pending = [job for job in jobs if job.is_pending]
         outcomes: Iterator = (
             stack.enter_context(contextlib.closing(stream(pending, stages_for(publish)))) if pending else iter(())
         )
         advance = stack.enter_context(progress(label, len(jobs), finished := len(jobs) - len(pending)))
         for job in jobs:
+            finished += job.is_pending
             outcome: object = job.problem or (outputs.facts_of(job.target) if job.done else next(outcomes)[1])
             if isinstance(outcome, dict):
                 summary.already_done += job.done
                 summary.written += not job.done
                 on_record({"src": "", "out": outputs.path(job.target), **outcome} | {"src": job.item.path})
             else:
+                job.error = str(outcome)
                 summary.fail(job.item.path, outcome, on_record)
-            advance(finished := finished + job.is_pending)
+            advance(finished)
+        summary.removed = leftovers.tidy(
+            [job for job in (*jobs, *extras) if not job.problem], overwrite, shard.total == 1
+        )
     summary.seconds = time.monotonic() - start
     return summary.merged(ranks)
+
+
+def _begin(
+    stack: contextlib.ExitStack, leftovers: Leftovers, jobs: Sequence[Job], extras: Sequence[Job], overwrite: bool
+) -> Callable[..., None] | None:
+    """Plan the work. If there is any, claim its files and return the function that writes them."""
+    outputs = leftovers.outputs
+
+    def has_work() -> bool:
+        plan(jobs, outputs, overwrite)
+        if not overwrite and not all(job.done for job in jobs):
+            leftovers.check_one_maker()
+        leftovers.revise_made_files()
+        plan(extras, outputs, overwrite)
+        return any(job.is_pending for job in (*jobs, *extras))
+
+    pending, overtaken = has_work(), outputs.catch_up()
+    if not pending and (not overtaken or all(job.done for job in (*jobs, *extras))):
+        return None
+    claims, settings = (
+        [job.target for job in jobs if not job.done],
+        "" if overwrite else min(leftovers.settings, default=""),
+    )
+    write = stack.enter_context(outputs.writing(claims, settings))
+    if outputs.catch_up() or overtaken:  # another run has written since the plan was made
+        has_work()
+    return write
+
+
+def _carry_over(extras: Sequence[Job], publish: Publish, summary: Summary, on_record: OnRecord) -> None:
+    for job in extras:
+        try:
+            if job.is_pending:
+                publish(job, digest_of_file(job.item.path), Path(job.item.path) if job.content is None else job.content)
+                summary.carried_over += 1
+        except (CycaError, FileNotFoundError, PermissionError) as error:
+            job.error = explain(error)
+        if job.problem:
+            summary.fail(job.item.path, job.problem, on_record)
 
 
 def _publish(
@@ -161,7 +162,7 @@ def _publish(
 ) -> None:
     assert write is not None
     try:
-        write(job.target, Origin(job.settings, job.stamp, digest, job.facts), content)
+        write(job.target, Origin(job.settings, job.stamp, digest, job.facts, job.source), content)
     except OSError as error:
         path = outputs.path(job.target)
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):  # no later file would fare better
@@ -169,34 +170,8 @@ def _publish(
         raise CycaError(f"cannot write {path}: {error.strerror}.") from None
 
 
-def _refuse_clashes(jobs: list[Job]) -> None:
-    first: dict[str, Job] = {}
-    for job in jobs:
-        other = first.setdefault(job.target, job)
-        if other.item.path != job.item.path:
-            for one, two in (job, other), (other, job):
-                one.error = f"its output {job.target} would also be that of {two.item.path}. Rename one of them."
-
-
-def _plan(jobs: Sequence[Job], outputs: OutputFolder, overwrite: bool, redo_ours: bool) -> None:
-    for job in jobs:
-        job.stamp = source_stamp(job.item.path)
-        state = outputs.state(job.target, job.item.path, job.settings)
-        job.done = state is State.DONE and job.error is None
-        if state is State.OTHER_SETTINGS and not redo_ours:
-            raise CycaError(
-                f"--out: {outputs.path(job.target)} was made with another checkpoint or other settings. "
-                "Choose another --out, or add --overwrite to redo it."
-            )
-        refused = state is State.INPUT or (state is State.FOREIGN and not overwrite)
-        job.refusal = _REFUSALS[state].format(outputs.path(job.target)) if refused else None
-        _plan(job.more, outputs, overwrite, redo_ours)
-        for other in job.more:
-            job.done, job.refusal = job.done and other.done, job.refusal or other.problem
-
-
 def log_summary(summary: Summary) -> None:
-    if not summary.written and not summary.failed:
+    if not (summary.written or summary.failed or summary.carried_over or summary.removed):
         log.info("Nothing to do: %s is up to date.", summary.out)
         return
     parts = [
@@ -205,6 +180,7 @@ def log_summary(summary: Summary) -> None:
     counts = {
         "already done": summary.already_done,
         "other files carried over": summary.carried_over,
+        "outdated removed": summary.removed,
         "failed": len(summary.failed),
     }
     log.info("%s.", ", ".join(parts + [f"{count} {what}" for what, count in counts.items() if count]))
