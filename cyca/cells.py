@@ -5,8 +5,8 @@ import io
 import re
 from collections.abc import Sequence
 
-# A sign before a plain word or number, as in -1 or +ve, can call nothing, and other programs need it as it is.
-_FORMULA = re.compile(r"\s*(=|[-+@](?![\w.\- ]*$))")
+# A sign before plain words or numbers, as in -3,5 or +ve, can call nothing, and other programs need it as it is.
+_FORMULA = re.compile(r"\s*(=|[-+@](?!([\w.,%°\- ]|(?<=\d[eE])\+)*$))")
 
 
 def as_text(cell: str) -> str:

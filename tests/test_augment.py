@@ -26,8 +26,11 @@ from helpers import (
     snapshot,
     write,
 )
+from layouts import draw, regions
 
+import cyca as api
 from cyca.checkpoints.format import load_own_model
+from cyca.data.selection import select
 from cyca.training.augmentation import FAMILIES
 
 STYLES = f"augmentations = {[family for family in FAMILIES if family != 'flip']}\n"
@@ -138,6 +141,43 @@ def test_masks_stay_aligned(recipe, config):
     for name in files("src/masks"):
         assert Path(f"out/masks/aug2_{name}").read_bytes() == Path(f"src/masks/{name}").read_bytes()
         assert distance(load(f"out/images/aug2_{name}"), load(f"src/images/{name}")) > 0
+
+
+QUICK = "--steps", 2, "--copies", 1
+
+
+def test_an_ignored_value_does_not_cost_the_image_its_samples():
+    cyca("train", "model", "--src", scenes("field", 2), "--recipe", "plain", "--steps", 1, "--out", "m.safetensors")
+    draw("images/{0}.png"), draw("masks/{0}.png", lambda seed: regions(seed, (0, 1, 9)))
+    write("d/classes.txt", "ground\nbox\ndisc")
+    augment("m.safetensors", "out", "--ignore", 9, *QUICK, src="d")
+    assert len(files("out/images")) == 4
+
+
+@pytest.mark.parametrize("src", ["d", "d/pairs.csv"])
+def test_masks_beside_images_or_in_a_column_follow_their_samples(src):
+    draw("img_{0}.png"), draw("mask_{0}.png", regions)
+    write("d/pairs.csv", "image,mask\n" + "".join(f"img_{n}.png,mask_{n}.png\n" for n in range(4)))
+    augment(None, "out", "--originals", *QUICK, src=src)
+    pairs = {item.path: item.mask for item in select(Path("out" + src[1:])).items}
+    assert pairs == {f"out/{mark}img_{n}.png": f"out/{mark}mask_{n}.png" for mark in ("", "aug1_") for n in range(4)}
+
+
+@pytest.mark.parametrize("src", ["d", "d/metadata.csv"])
+def test_a_partial_rerun_keeps_the_whole_table(model, src):
+    draw("x/{0}.png")
+    write("d/metadata.csv", "file_name,label\n" + "".join(f"x/{n}.png,{['across', 'down'][n % 2]}\n" for n in range(4)))
+    for part, classes in ("[01].png", 1), ("[23].png", 2), ("0.png", 2):
+        result = augment(model, "out", "--copies", 1, "--include", part, src=src)
+        assert report("info", "out" + src[1:])["classes"] == {"across": classes, "down": classes}
+        assert result.stderr.count("--src: read") == 1
+
+
+def test_the_api_refuses_options_that_it_would_ignore(model):
+    for options in {"dry_run": True}, {"tensorboard": True}:
+        with pytest.raises(api.UsageError):
+            api.augment(bars("src", 2), "out", ckpt=model, **options)
+    assert not Path("out").exists()
 
 
 def test_16_bit_scans_keep_their_depth_and_range():

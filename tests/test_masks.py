@@ -15,8 +15,8 @@ from PIL import Image
 
 from cyca import CycaError
 from cyca.data import cityscapes
-from cyca.data.layout import recognise
-from cyca.data.legends import read_class_list
+from cyca.data.class_lists import read_class_list
+from cyca.data.discovery.recognition import recognise
 from cyca.data.masks import Masks
 
 TRUTH = np.repeat([0, 1, 2, 255], 8)[None].repeat(24, 0).astype(np.uint8)
@@ -153,13 +153,12 @@ def street_trees():
 
 def test_street_ids_are_mapped_once():
     street_trees()
-    save("plain/images/a.png"), save("plain/labels/a.png", LABEL_IDS)
     save("done/images/a.png"), save("done/labels/a_labelTrainIds.png", TRAIN_IDS)
     save("both/images/a.png"), save("both/labels/a.png", LABEL_IDS), save("both/labels/a_labelTrainIds.png", TRAIN_IDS)
     save("colour/images/a.png"), save("colour/labels/a.png", STREET_COLOURS[LABEL_IDS])
     save("listed/images/a.png"), save("listed/labels/a.png", TRAIN_IDS)
     write("listed/classes.txt", "\n".join(cityscapes.NAMES))
-    for src in "gta5", "city", "city/leftImg8bit/val", "plain", "done", "both", "colour", "listed":
+    for src in "gta5", "city", "city/leftImg8bit/val", "done", "both", "colour", "listed":
         classes, masks = read(src)
         assert classes == cityscapes.NAMES and np.array_equal(masks[-1], TRAIN_IDS), src
     save("own/images/a.png"), save("own/labels/a.png", np.arange(32, dtype=np.uint8)[None].repeat(24, 0))

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import cyca as api
 from cyca.cells import as_text, from_text
 from cyca.checkpoints.format import load_generator, load_own_model
-from cyca.data.layout import recognise
+from cyca.data.discovery.recognition import recognise
 from cyca.methods.supervised import Supervision
 from cyca.nets.small import SMALL_NETWORKS
 from cyca.workflows.plans import General, make_plan

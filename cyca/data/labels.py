@@ -3,52 +3,47 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from cyca.data.layout import Item, Layout
+from cyca.data.layout import Item, Layout, marked
 from cyca.data.tables import read_text
 from cyca.errors import CycaError
 from cyca.files import as_path
 
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
-
 
 def labelled_items(layout: Layout, src: Path) -> list[Item]:
+    """The images with their classes, for a classifier."""
     for path, reason in layout.unreadable:
         raise CycaError(f"{path}: {reason}")
     items = layout.items
-    folders = {item.relative.partition("/")[0] for item in items if "/" in item.relative}
-    if (layout.kind == "images" and folders) or (layout.kind == "annotated" and len(folders) > 1):
-        loose = [item for item in items if "/" not in item.relative]
-        if loose:
-            raise CycaError(
-                f"--src: {loose[0].path} lies outside the class folders. Move it, or leave it out with --exclude."
-            )
-        items = [Item(item.path, item.relative, item.relative.partition("/")[0]) for item in items]
-    unlabelled = [item for item in items if item.label is None]
-    if unlabelled and layout.kind == "table":
-        raise CycaError(
-            f"{src} has no label for {unlabelled[0].relative}. Give each row one; in a CSV, head its column 'label'."
-        )
-    if unlabelled and any(item.mask for item in items):
+    folders = {item.class_folder for item in items} - {None}
+    if layout.kind != "table" and len(folders) > (layout.kind == "annotated"):
+        for item in items:
+            if item.class_folder is None:
+                remedy = "Move it, or leave it out with --exclude."
+                raise CycaError(f"--src: {item.path} lies outside the class folders. {remedy}")
+        return [replace(item, label=item.class_folder, mask=None) for item in items]
+    if (unlabelled := next((item for item in items if item.label is None), None)) is None:
+        return items
+    if any(item.mask for item in items):
         raise CycaError(
             f"--src: {src} has masks, which are for a segmenter. A classifier needs class folders or a list."
         )
-    if unlabelled:
-        raise CycaError(f"--src: {src} has no labels. Use class folders, images/ beside masks/, a list or a CSV.")
-    names = {str(item.label).lower() for item in items}
-    if layout.kind != "table" and names <= _SPLITS and all(item.relative.count("/") > 1 for item in items):
+    if layout.kind == "table":
+        table = layout.inner_tables[0][0].path if layout.inner_tables else src
         raise CycaError(
-            f"--src: {src} holds splits ({', '.join(sorted(names))}), not classes. Name one, such as "
-            f"{src / str(items[0].label)}."
+            f"{table} has no label for {unlabelled.relative}. Give each image one; in a CSV, head its column 'label'."
         )
-    return items
+    where = f"the {unlabelled.split} split of {src}" if unlabelled.split else src
+    raise CycaError(
+        f"--src: {where} has no labels. Use class folders, a list or a CSV, or name its masks with --masks."
+    )
 
 
 def copy_name(relative: str, copy: int) -> str:
-    """For `augment`. The mark goes in front, since the end of a name may be what pairs an image with its mask."""
-    folder, slash, name = relative.rpartition("/")
-    return f"{folder}{slash}aug{copy + 1}_{name}"
+    """Of a sample from `augment`."""
+    return marked(relative, f"aug{copy + 1}_")
 
 
 def original_of(item: Item) -> str:

@@ -1,25 +1,15 @@
-"""The one recogniser of data folders: which files are images, and what labels them."""
+"""What a dataset is made of: its images, what labels them, and the files that go with them."""
 
+import fnmatch
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-import numpy as np
-
-from cyca.data.images import decode, is_picture, read_file, suffix_of
-from cyca.data.tables import TABLE_SUFFIXES, Table, read_table
-from cyca.errors import CycaError, UsageError
-
-MAX_DEPTH = 64
-_IMAGE_FOLDERS = {"images", "image", "imgs", "img", "leftimg8bit", "jpegimages"}
-_MASK_FOLDERS = ("masks", "mask", "labels", "label", "gtfine", "gtcoarse", "segmentationclass", "annotations")
-_STRAY_FOLDERS = {"__macosx", "@eadir", "$recycle.bin"}
-_ROLE = re.compile(r"(_leftimg8bit|_gt(fine|coarse)_\w+|_label(train)?ids|[_-](mask|label|seg|gt))$")
-_ANNOTATION_SUFFIXES = {".txt", ".xml", ".json", ".jsonl", ".csv", ".tsv", ".yaml", ".yml"}
-_ANNOTATION_WORDS = re.compile(r"annotation|label|classes|metadata|instances|coco")
+if TYPE_CHECKING:
+    from cyca.data.tables import Table
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +19,19 @@ class Item:
     label: str | None = None
     mask: str | None = None
     row: int | None = None  # in a table
+    split: str | None = None
+    class_folder: str | None = None  # names its class, unless a table does
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """Two sets of files that can be read in two ways. It is settled once either is left out."""
+
+    question: str
+    remedy: str
+    one: frozenset[str]
+    other: frozenset[str]
+    about_labels: bool = False  # then it is the same to `translate`
 
 
 @dataclass
@@ -39,22 +42,40 @@ class Layout:
     companions: list[Item] = field(default_factory=list)  # masks, annotations and whatever else goes with the images
     unreadable: list[tuple[str, str]] = field(default_factory=list)  # folders, each with the reason
     strays: int = 0
-    table: Table | None = None
+    table: Table | None = None  # that was named in place of a folder
+    inner_tables: list[tuple[Item, Table, dict[str, int]]] = field(default_factory=list)  # with each image's row
+    owners: dict[str, str] = field(default_factory=dict)  # the image of each mask, depth map and the like
+    doubts: list[Doubt] = field(default_factory=list)
+    left_out: dict[str, int] = field(default_factory=dict)  # how many files, for each reason
 
 
-def recognise(src: Path, option: str = "--src", without: Path | None = None) -> Layout:
-    """Recognise an image, a list, a CSV or a folder. The folder `without` is not entered."""
-    if src.is_dir():
-        layout = _with_cityscapes_masks(_Scan(src, without).layout())
-    elif not src.exists():
-        raise UsageError(f"{option}: {src} does not exist. Name a folder of images.")
-    elif src.suffix.lower() in TABLE_SUFFIXES:
-        layout = _from_table(read_table(src))
-    else:
-        layout = Layout("images", src.parent, [Item(str(src), src.name)])
-    if not layout.items and not layout.unreadable:
-        raise CycaError(f"{option}: no images in {src}. Choose a folder with PNG, JPEG, TIFF, WebP or BMP files.")
-    return layout
+def has_masks(layout: Layout) -> bool:
+    return any(item.mask for item in layout.items)
+
+
+def for_segmenter(layout: Layout) -> list[Item]:
+    """Images without masks are left out where the dataset is meant so. A gap here and there is a fault, and stays."""
+    masked = [item for item in layout.items if item.mask]
+    if masked and (2 * len(masked) < len(layout.items) or "segmentationclass" in str(masked[0].mask).lower()):
+        return masked  # Pascal VOC has masks for a part of its images
+    folders = {folder_of(item.relative) for item in masked}
+    return [item for item in layout.items if not masked or folder_of(item.relative) in folders]
+
+
+def folder_of(relative: str) -> str:
+    return relative.rpartition("/")[0]
+
+
+def stem_of(relative: str) -> str:
+    """The file's name in lower case, without its extension."""
+    name = relative.rpartition("/")[2].lower()
+    return name.rpartition(".")[0] or name
+
+
+def marked(relative: str, mark: str) -> str:
+    """The mark goes in front of the name, since its end may be what pairs an image with its mask."""
+    folder, slash, name = relative.rpartition("/")
+    return folder + slash + mark + name
 
 
 def from_paths(paths: list[str], root: Path) -> Layout:
@@ -71,159 +92,9 @@ def from_paths(paths: list[str], root: Path) -> Layout:
     )
 
 
-def pairing_key(relative: str) -> str:
-    """What an image and its annotations have in common: the file's stem, less a tag such as `_mask`."""
-    return _ROLE.sub("", os.path.splitext(relative)[0].lower())
-
-
-def _with_cityscapes_masks(layout: Layout) -> Layout:
-    """A folder inside leftImg8bit/, such as one split, has its masks in the tree beside that."""
-    if layout.items and not layout.companions and "leftImg8bit" in layout.root.absolute().parts:
-        for index, item in enumerate(layout.items):
-            path = os.path.abspath(item.path).replace("_leftImg8bit.", "_gtFine_labelIds.")
-            mask = "gtFine".join(path.rsplit("leftImg8bit", 1))
-            layout.items[index] = replace(item, mask=mask) if os.path.isfile(mask) else item
-    return layout
-
-
-def _from_table(table: Table) -> Layout:
-    root = table.root()
-    listed = from_paths([os.path.normpath(root / path) for path in table.paths()], root)
-    labels = table.labels()
-    items = [replace(item, label=labels[row], row=row) for row, item in enumerate(listed.items)]
-    return Layout("table", listed.root, items, table=table)
-
-
-class _Scan:
-    def __init__(self, root: Path, without: Path | None) -> None:
-        self.found = Layout("images", root)
-        self.without = _identity(without) if without is not None and without.is_dir() else None
-
-    def layout(self) -> Layout:
-        found = self.found
-        self._visit(str(found.root), "", (_identity(found.root),))
-        tops = {item.relative.partition("/")[0] if "/" in item.relative else None for item in found.items}
-        if found.kind == "images" and None not in tops and len(tops) > 1:
-            found.kind = "classes"
-            found.items = [Item(item.path, item.relative, item.relative.partition("/")[0]) for item in found.items]
-        return found
-
-    def _list(self, folder: str, prefix: str, above: tuple) -> tuple[list[Item], list[tuple[Item, tuple]]]:
-        """A folder's visible files, and its subfolders with their ancestry, which stops loops of links."""
-        if len(above) > MAX_DEPTH:
-            raise CycaError(f"{folder} is nested over {MAX_DEPTH} folders deep. Move the images higher up.")
-        files, folders = [], []
-        try:
-            with os.scandir(folder) as listing:
-                entries = sorted(listing, key=lambda entry: entry.name)
-        except OSError as error:
-            self.found.unreadable.append((folder, f"the folder cannot be read: {error.strerror}."))
-            entries = []
-        for entry in entries:
-            item = Item(entry.path.removeprefix("./"), prefix + entry.name)
-            if entry.name.startswith(".") or entry.name.lower() in _STRAY_FOLDERS:
-                continue
-            if not os.path.isdir(entry.path) if entry.is_symlink() else not entry.is_dir():
-                files.append(item)
-            elif (identity := _identity(entry.path)) not in above and identity != self.without:
-                folders.append((item, (*above, identity)))
-        return files, folders
-
-    def _all_files(self, folder: Item, above: tuple) -> Iterator[Item]:
-        files, folders = self._list(folder.path, folder.relative + "/", above)
-        yield from files
-        for subfolder in folders:
-            yield from self._all_files(*subfolder)
-
-    def _visit(self, folder: str, prefix: str, above: tuple) -> None:
-        found, first = self.found, len(self.found.items)
-        files, folders = self._list(folder, prefix, above)
-        pictures: list[Item] = []
-        others: list[Item] = []
-        for item in files:
-            (pictures if is_picture(item.path) else others).append(item)
-        holders = [entry for entry in folders if _name(entry[0]) in _IMAGE_FOLDERS and self._first_picture(*entry)]
-        has_siblings = len(folders) > len(holders) or (others and not pictures)
-        if holders and has_siblings:
-            aside = [entry for entry in folders if entry not in holders]
-            found.companions += files
-        else:
-            # A name is not enough here: masks/ may be a class of photos.
-            aside = [
-                entry for entry in folders if _name(entry[0]) in _MASK_FOLDERS and _is_mask(self._first_picture(*entry))
-            ]
-            self._add_loose(pictures, others)
-        for entry, ancestry in folders:
-            if (entry, ancestry) not in aside:
-                self._visit(entry.path, entry.relative + "/", ancestry)
-        if aside:
-            siblings = {entry: list(self._all_files(entry, ancestry)) for entry, ancestry in aside}
-            found.kind = "annotated"
-            found.companions += [item for members in siblings.values() for item in members]
-            self._pair(first, len(prefix), siblings)
-
-    def _first_picture(self, folder: Item, above: tuple) -> Item | None:
-        return next((item for item in self._all_files(folder, above) if is_picture(item.path)), None)
-
-    def _add_loose(self, pictures: list[Item], others: list[Item]) -> None:
-        """Files in one folder: images, their masks and annotations under the same stem, and strays."""
-        stems = {os.path.splitext(item.relative)[0].lower() for item in pictures}
-        masks: dict[Item, str] = {}
-        for item in pictures:
-            key = pairing_key(item.relative)
-            if (
-                key in stems
-                and key != os.path.splitext(item.relative)[0].lower()
-                and _is_mask(item if not masks else None)
-            ):
-                masks[item] = key
-        mask_of = {key: item.path for item, key in masks.items()}
-        for item in pictures:
-            if item not in masks:
-                self.found.items.append(replace(item, mask=mask_of.get(pairing_key(item.relative))) if masks else item)
-        self.found.companions += masks
-        if masks:
-            self.found.kind = "annotated"
-        for item in others:
-            named = pairing_key(item.relative) in stems or _ANNOTATION_WORDS.search(_name(item))
-            if named and suffix_of(item.relative) in _ANNOTATION_SUFFIXES:
-                self.found.companions.append(item)
-            else:
-                self.found.strays += 1
-
-    def _pair(self, first: int, start: int, siblings: dict[Item, list[Item]]) -> None:
-        def key(item: Item) -> str:
-            return pairing_key(item.relative[start:].split("/", 1)[-1])
-
-        masks: dict[str, str] = {}
-        for name in _MASK_FOLDERS:
-            members = [item for folder, items in siblings.items() if _name(folder) == name for item in items]
-            # Cityscapes has several files for each frame, of which the label ids are the mask.
-            for item in sorted(members, key=lambda item: "labelids" not in _name(item)):
-                if is_picture(item.path) and not re.search(r"_(color|instanceids)\.", _name(item)):
-                    masks.setdefault(key(item), item.path)
-        items = self.found.items
-        items[first:] = [replace(item, mask=item.mask or masks.get(key(item))) for item in items[first:]]
-
-
-def _is_mask(item: Item | None) -> bool:
-    """Masks are stored without loss, in flat areas of a few values. A folder without pictures holds annotations."""
-    if item is None:
-        return True
-    try:
-        picture = decode(read_file(item.path), palette_indices=True)
-    except CycaError:
-        return False
-    pixels = picture.pixels
-    return (
-        picture.lossless and np.mean(pixels[:, 1:] == pixels[:, :-1]) > 0.2 and len(np.unique(pixels[::4, ::4])) <= 64
-    )
-
-
-def _name(item: Item) -> str:
-    return item.relative.rpartition("/")[2].lower()
-
-
-def _identity(path: str | Path) -> tuple[int, int]:
-    status = os.stat(path)
-    return status.st_dev, status.st_ino
+def matches(item: Item, patterns: Sequence[str]) -> bool:
+    """A pattern may match any run of a path's parts, such as its name or a folder. Letter case does not count."""
+    path = f"/{item.relative.lower()}/"
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    cleaned = (pattern.lower().removeprefix("./").removeprefix("**/").strip("/") for pattern in patterns)
+    return any(fnmatch.fnmatchcase(path, f"*/{pattern}/*") for pattern in cleaned)

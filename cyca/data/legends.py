@@ -1,36 +1,43 @@
-"""What the values in a data set's masks mean. This is decided once for a data set, never for each file.
-
-A value is an id, or a colour packed into an integer above all ids.
-"""
+"""What the values in a dataset's masks mean. This is decided once for a dataset, never for each file."""
 
 import colorsys
-import csv
 import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 
 from cyca.data import cityscapes
 from cyca.data.labels import folded
-from cyca.data.tables import read_text
-from cyca.errors import CycaError, UsageError
+from cyca.data.mask_files import COLOURED, LARGEST_ID
+from cyca.errors import UsageError
 
 Colour = tuple[int, int, int]
 IGNORED = 255
-COLOURED = 1 << 24
 MOST_UNNAMED = 64
-LIST_NAMES = ("classes.txt", "class_names.txt", "classes.csv", "class_dict.csv", "label_colors.txt", "labelmap.txt")
-_IGNORED_NAMES = {"void", "ignore", "ignored", "__ignore__"}
-_COLUMNS = (
-    ("name", "class", "class_name", "class_names", "label"),
-    ("id", "index", "value"),
-    ("r", "red"),
-    ("g", "green"),
-    ("b", "blue"),
-    ("color", "colour"),
-)
+NEAR_WHITE = 240
+LEVEL_GAP = 8  # grey levels that were chosen to be told apart by eye differ by at least this
+LEAST_BLENDS, MOST_BLENDED = 4, 0.25  # so many thin values, over at most this share of the pixels, are blended edges
+STREET_IDS, STREET_SHARE = 8, 0.95  # of Cityscapes' ids must occur, and its ids cover this share of the pixels
 _USUAL_COLOURS = dict(zip(cityscapes.NAMES, cityscapes.COLOURS, strict=True))
+
+
+@dataclass(frozen=True)
+class Census:
+    """What all of a dataset's masks hold."""
+
+    shares: dict[int, float]  # of the pixels
+    thin: set[int]  # values that form no region anywhere
+    scarce: set[int]  # that cover next to nothing of any mask
+    specks: set[int]  # that are thin, and a few pixels at most
+    palette: dict[int, int]  # each index's colour
+    one_beside_white: bool  # whether any one mask holds both 1 and 255
+
+    def noise(self) -> set[int]:
+        """Stray pixels and blended edges. Ids that count up without a gap are classes, however small."""
+        counted = {value for place, value in enumerate(sorted(self.shares)) if value <= place + 1}
+        thin = self.thin - counted - {IGNORED}
+        blended = len(thin) >= LEAST_BLENDS and sum(self.shares[value] for value in thin) <= MOST_BLENDED
+        return (thin | self.scarce if blended else self.specks) - counted - {IGNORED}
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,7 @@ class Legend:
     names: dict[int, str | None]  # of each value; None is ignored
     colours: dict[str, Colour] = field(default_factory=dict)
     named: bool = True  # otherwise classes are called by their values
+    lines: list[str | None] = field(default_factory=list)  # of a list that gives names alone
 
     def without(self, ignored: Collection[str]) -> Legend:
         """Ignore more values, given as ids or as class names."""
@@ -46,7 +54,7 @@ class Legend:
         gone = {name for value, name in self.names.items() if name and {folded(name), str(value)} & wanted}
         names = {value: None if name in gone else name for value, name in self.names.items()}
         names |= {int(text): None for text in wanted if text.isdecimal()}
-        return Legend([name for name in self.classes if name not in gone], names, self.colours, self.named)
+        return replace(self, classes=[name for name in self.classes if name not in gone], names=names)
 
 
 def packed(colour: Sequence[int]) -> int:
@@ -73,70 +81,6 @@ def colours_for(classes: Sequence[str], known: Mapping[str, Colour]) -> list[Col
     return colours
 
 
-def find_class_list(root: Path, mask: str) -> Path | None:
-    """The list nearest to the masks, in the data set's folder or just above a split of it."""
-    top, folders = root.absolute().parent, list(Path(mask).absolute().parents)
-    for folder in folders[: folders.index(top) + 1] if top in folders else folders[:2]:
-        for name in LIST_NAMES:
-            if found := [path for path in folder.glob("*.[tTcC][xXsS][tTvV]") if path.name.lower() == name]:
-                return found[0]
-    return None
-
-
-def read_class_list(file: Path) -> Legend:
-    """Each line has a name, and perhaps an id, a colour as R G B or #rrggbb, or both. Otherwise lines count from 0."""
-    lines = [line.strip() for line in read_text(file).splitlines()]
-    lines = [line for line in lines if line.strip(",;\t") and not re.match(r"#(?![0-9a-fA-F]{6}\b)", line)]
-    rows = _by_header(lines) or list(map(_row, lines))
-    while len(rows) > 2 and not rows[0][1] and sum(not numbers for _, numbers in rows) <= min(2, len(rows) // 2):
-        rows.pop(0)  # a title or a header
-    counts = {len(numbers) for _, numbers in rows}
-    if max(counts, default=0) < 3 and (len(counts) > 1 or len({name for name, _ in rows}) == 1):
-        rows, counts = [(line, []) for line in lines], {0}  # the numbers are parts of names, like "speed limit 30"
-    if not rows:
-        raise CycaError(f"{file} names no classes. Put one on each line, or remove the file.")
-    classes: list[str] = []
-    names: dict[int, str | None] = {}
-    colours: dict[str, Colour] = {}
-    for position, (name, numbers) in enumerate(rows):
-        if (
-            not name
-            or len(numbers) not in {0, 1, 3, 4} & {max(counts)}
-            or max(numbers[-3:] if len(numbers) > 1 else [0]) > 255
-        ):
-            raise CycaError(f"{file}: cannot read the line for {name!r}. Use NAME, ID NAME or NAME R G B.")
-        meaning = None if folded(name) in _IGNORED_NAMES else name
-        names[numbers[0] if len(numbers) in (1, 4) else position] = meaning
-        if len(numbers) >= 3:
-            names[packed(numbers[-3:])] = meaning
-            colours.setdefault(name, unpacked(packed(numbers[-3:])))
-        classes += [name] * (meaning is not None and name not in classes)
-    return Legend(classes, {IGNORED: None} | names, colours)
-
-
-def _by_header(lines: list[str]) -> list[tuple[str, list[int]]]:
-    """The rows of a table that heads its columns, in whatever order. Otherwise none."""
-    for start, delimiter in itertools.product(range(len(lines[:5])), ",;\t"):
-        header = [folded(cell.strip('" ')) for cell in lines[start].split(delimiter)]
-        name, *numbers = ([header.index(one) for one in spellings if one in header][:1] for spellings in _COLUMNS)
-        if name and (any(numbers) or (len(lines) > 2 and header == ["name"])):
-            places = [place for found in numbers for place in found]
-            table = ([*cells, *[""] * len(header)] for cells in csv.reader(lines[start + 1 :], delimiter=delimiter))
-            return [(row[name[0]].strip(), _row("x " + " ".join(row[place] for place in places))[1]) for row in table]
-    return []
-
-
-def _row(line: str) -> tuple[str, list[int]]:
-    line = re.sub(r"#([0-9a-fA-F]{6})\b", lambda hex: " {} {} {} ".format(*unpacked(int(hex[1], 16))), line)
-    line = re.sub(r"(?<=\d)\.0+\b", "", line)
-    words = [word for word in re.split(r"[\s,;:=()\[\]\"]+", line) if word]
-    if len(words) == 1:
-        return words[0], []
-    is_number = [word.isdecimal() and len(word) <= 5 for word in words]
-    name = " ".join(word for word, number in zip(words, is_number, strict=True) if not number)
-    return name, [int(word) for word, number in zip(words, is_number, strict=True) if number]
-
-
 def street_legend(ids: Sequence[int], others: Collection[int] = ()) -> Legend:
     names: dict[int, str | None] = dict.fromkeys([IGNORED, *others])
     return Legend(cityscapes.NAMES, names | dict(zip(ids, cityscapes.NAMES, strict=True)), _USUAL_COLOURS)
@@ -146,43 +90,117 @@ TRAIN_IDS = street_legend(range(len(cityscapes.NAMES)))
 LABEL_IDS = street_legend(cityscapes.LABEL_IDS, range(cityscapes.LAST_LABEL_ID + 1))
 
 
-def decide_legend(
-    values: set[int], palette: Mapping[int, int], listed: Legend | None, expected: Sequence[str] | None
-) -> Legend:
-    """From all the values that occur, their colours in the files' palette, the class list and a model's classes."""
-    if listed is None or (listed.classes and len(listed.classes) == 19 and listed.classes[0].lower() == "road"):
-        street = _as_street(values, palette)
+def decide_legend(census: Census, listed: Legend | None, expected: Sequence[str] | None) -> Legend:
+    """From the values that occur, the class list and a model's classes."""
+    values, classes = census.shares.keys() - census.noise(), listed.classes if listed else expected
+    if listed is None or _are_streets(listed.classes):
+        street = _as_street(census, values, classes)
         if street is not None and (listed is None or not values <= listed.names.keys()):
             return street
-    classes = listed.classes if listed else expected
-    if values <= {0, IGNORED} and (classes is None or len(classes) == 2):  # black and white, and nothing ignored
-        background, foreground = classes or ("0", "255")
-        return Legend([background, foreground], {0: background, IGNORED: foreground}, named=classes is not None)
+    if (classes is None or len(classes) == 2) and _is_black_and_white(census):
+        return _two_classes(census, classes, listed)
+    values -= set() if _are_grey_levels(values) else {IGNORED}
     if listed is not None:
-        by_colour = {value: listed.names[colour] for value, colour in palette.items() if colour in listed.names}
-        return Legend(
-            listed.classes, listed.names | (by_colour if len(by_colour) == len(palette) else {}), listed.colours
-        )
-    found = sorted(values - {IGNORED})
-    if len(found) > MOST_UNNAMED and expected is None:
+        return _as_listed(listed, values, census.palette)
+    if expected is not None:
+        return _for_model(census, values, expected)
+    if len(values) > MOST_UNNAMED:
         raise UsageError(
-            f"--src: the masks hold {len(found)} values, as if they had been blended in resizing. Save them without "
+            f"--src: the masks hold {len(values)} values, as if they had been blended in resizing. Save them without "
             "smoothing. If there are that many classes, name them in a classes.txt."
         )
-    colours = {
-        shown(value): unpacked(palette.get(value, value)) for value in found if value in palette or value >= COLOURED
-    }
-    return Legend(list(map(shown, found)), {IGNORED: None} | {value: shown(value) for value in found}, colours, False)
+    return _by_value(sorted(values), census.palette)
 
 
-def _as_street(values: set[int], palette: Mapping[int, int]) -> Legend | None:
+def _two_classes(census: Census, classes: Sequence[str] | None, listed: Legend | None) -> Legend:
+    pair = list(classes or ("0", "255"))
+    dark, light = pair[::-1] if listed and listed.names[IGNORED] == pair[0] else pair
+    least = 1 if _saved_two_ways(census) else 128
+    names: dict[int, str | None] = {value: light if value >= least else dark for value in (0, IGNORED, *census.shares)}
+    return Legend(pair, names, named=classes is not None)
+
+
+def _saved_two_ways(census: Census) -> bool:
+    """Some masks mark their objects with 1, and the others with 255."""
+    return census.shares.keys() == {0, 1, IGNORED} and not census.one_beside_white
+
+
+def _for_model(census: Census, values: set[int], expected: Sequence[str]) -> Legend:
+    """Masks without a class list, for a model whose classes have names or are called by their values."""
+    by_value = any(re.fullmatch(r"\d+|#\w{6}", name) and name != str(place) for place, name in enumerate(expected))
+    if not by_value and (ranked := _ranked(values, expected)):
+        return Legend(list(expected), {IGNORED: None} | ranked)
+    known = {value for value in census.shares if shown(value) in expected or value < len(expected)}
+    return _by_value(sorted((values - {IGNORED}) | known), census.palette)
+
+
+def _by_value(values: list[int], palette: Mapping[int, int]) -> Legend:
+    colours = {shown(one): unpacked(palette.get(one, one)) for one in values if one in palette or one >= COLOURED}
+    return Legend(list(map(shown, values)), {IGNORED: None} | {one: shown(one) for one in values}, colours, False)
+
+
+def _as_listed(listed: Legend, values: set[int], palette: Mapping[int, int]) -> Legend:
+    by_colour = {value: listed.names[colour] for value, colour in palette.items() if colour in listed.names}
+    by_voc = {_voc_colour(place): name for place, name in enumerate(listed.lines)}
+    if values and values <= by_voc.keys() | {_voc_colour(IGNORED)}:
+        return replace(listed, names=listed.names | {_voc_colour(IGNORED): None} | by_voc)
+    more = by_colour if palette and len(by_colour) == len(palette) else _ranked(values, listed.lines)
+    return replace(listed, names=listed.names | more)
+
+
+def _voc_colour(index: int) -> int:
+    """Pascal VOC's colour for a class, which LabelMe and others paint with. It deals the index's bits to R, G and B."""
+    return packed([sum((index >> 3 * bit + channel & 1) << 7 - bit for bit in range(3)) for channel in range(3)])
+
+
+def _ranked(values: set[int], names: Sequence[str | None]) -> dict[int, str | None]:
+    """As many values as names go together in order, if they cannot be the names' positions."""
+    ordered = sorted(values)
+    if not ordered or len(ordered) != len(names) or (ordered[-1] >= COLOURED and ordered[:-1] != [COLOURED]):
+        return {}  # colours have no order, but for one on black
+    fits = ordered == list(range(1, len(names) + 1)) or not any(0 < value < len(names) for value in ordered)
+    return dict(zip(ordered, names, strict=True)) if fits else {}
+
+
+def _is_black_and_white(census: Census) -> bool:
+    """Then white is a class, and not the mark of unlabelled pixels."""
+    values = census.shares.keys()
+    between = values - {0, IGNORED}
+    if not between or _saved_two_ways(census):
+        return True
+    if max(values) != IGNORED:
+        return False
+    rippled = any(value >= NEAR_WHITE for value in between)  # as JPEG leaves both ends
+    rest = {value for value in between if not (rippled and min(value, IGNORED - value) <= IGNORED - NEAR_WHITE)}
+    return rest <= census.specks or (
+        rest <= census.thin | census.scarce and len(between) > 1 and max(rest) > LARGEST_ID
+    )
+
+
+def _are_grey_levels(values: set[int]) -> bool:
+    """As 0, 128 and 255 are. Beside small ids, 255 marks unlabelled pixels."""
+    ordered = sorted(values)
+    apart = all(high - low >= LEVEL_GAP for low, high in itertools.pairwise(ordered))
+    return len(ordered) > 2 and ordered[-1] == IGNORED and ordered[-2] > LARGEST_ID and apart
+
+
+def _are_streets(classes: Sequence[str]) -> bool:
+    return len(classes) == len(cityscapes.NAMES) and classes[0].lower() == "road"
+
+
+def _as_street(census: Census, values: set[int], classes: Sequence[str] | None) -> Legend | None:
     colours = list(map(packed, cityscapes.COLOURS))
     if len(values & set(colours)) >= 3:
-        return street_legend(colours, values)
+        return street_legend(colours, census.shares)
     for ids, legend in (cityscapes.LABEL_IDS, LABEL_IDS), (range(len(colours)), TRAIN_IDS):
-        if sum(palette.get(value) == colour for value, colour in zip(ids, colours, strict=True)) >= 2:
+        if sum(census.palette.get(value) == colour for value, colour in zip(ids, colours, strict=True)) >= 2:
             return legend
-    # Road among scattered ids. A data set of its own would number its classes without gaps.
-    ids = sorted(values - {IGNORED})
-    scattered = 7 in ids and 19 <= ids[-1] <= cityscapes.LAST_LABEL_ID and len(ids) < ids[-1] - 1
-    return LABEL_IDS if scattered else None
+    if not len(colours) <= max(values - {IGNORED}, default=0) <= cityscapes.LAST_LABEL_ID:
+        return None
+    if classes is not None and len(classes) == len(colours):  # the ids do not fit as they are
+        return LABEL_IDS if _are_streets(classes) or all(map(str.isdecimal, classes)) else None
+    # Many of its ids, hardly any of those that it leaves out, and more road than almost anything.
+    road, shares = cityscapes.LABEL_IDS[0], census.shares
+    covered = sum(shares.get(value, 0) for value in (*range(road), *cityscapes.LABEL_IDS, IGNORED))
+    likely = len(values & set(cityscapes.LABEL_IDS)) >= STREET_IDS and covered >= STREET_SHARE * sum(shares.values())
+    return LABEL_IDS if likely and road in sorted(shares, key=shares.__getitem__)[-3:] else None

@@ -3,8 +3,9 @@
 import io
 import logging
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +15,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cyca.data import legends
-from cyca.data.images import Picture, checked_size, decode, read_file
+from cyca.data.class_lists import find_class_list, read_class_list
+from cyca.data.images import read_file
 from cyca.data.labels import class_positions, folded, listed
-from cyca.data.layout import Item, Layout
-from cyca.data.legends import COLOURED, IGNORED, Colour, Legend
+from cyca.data.layout import Item, Layout, folder_of, for_segmenter
+from cyca.data.layout import has_masks as has_masks
+from cyca.data.legends import IGNORED, Colour, Legend
+from cyca.data.mask_contents import Contents, Values, contents_of
+from cyca.data.mask_files import COLOURED, LOSSY, decode_mask, palette_colours, runs_of
 from cyca.data.sets import ImageSet, ToUnit, refuse
 from cyca.errors import CycaError
 from cyca.files import digest_of_bytes, digest_of_file
@@ -25,119 +30,144 @@ from cyca.progress import progress
 from cyca.threads import in_threads
 
 log = logging.getLogger(__name__)
-SHAPE_TOLERANCE = 0.05
+_STREET_TAG = re.compile(r"(labeltrainids|_gt(fine|coarse)_labelids)\.\w+$")
 
 
-def has_masks(layout: Layout) -> bool:
-    return any(item.mask for item in layout.items)
+@dataclass
+class _Reading:
+    """Of the masks that go by one class list."""
 
-
-@dataclass(frozen=True, slots=True)
-class _Contents:
-    """What one mask holds."""
-
-    values: np.ndarray
-    shares: np.ndarray
-    colours: np.ndarray | None  # of `values`, in the file's palette
-    digest: str
-    misfit: str | None  # how its size differs from its image's
+    values: Values
+    legend: Legend
+    negligible: set[int]  # values that are passed over if no class has them
+    indices: dict[int, int] = field(default_factory=dict)
 
 
 class Masks:
     """The masks of some folders. Making this reads them all, and `interpret` then says what their values mean."""
 
     def __init__(self, layouts: Sequence[Layout]) -> None:
-        self.layouts, self.items = layouts, [item for layout in layouts for item in layout.items]
+        chosen = list(map(for_segmenter, layouts))
+        self.layouts, self.items = layouts, [item for items in chosen for item in items]
         self.problems: list[tuple[str, object]] = [problem for layout in layouts for problem in layout.unreadable]
-        self._contents: dict[str, _Contents] = {}
+        self._contents: dict[str, Contents] = {}
         with progress("Checking masks", len(self.items)) as advance:
-            for done, (item, found) in enumerate(zip(self.items, in_threads(_look, self.items, 4), strict=True), 1):
-                if isinstance(found, _Contents):
+            for done, (item, found) in enumerate(
+                zip(self.items, in_threads(contents_of, self.items, 4), strict=True), 1
+            ):
+                if isinstance(found, Contents):
                     self._contents[item.path] = found
                 else:
                     self.problems.append(found)
                 advance(done)
-        self._unusable = len(self.problems)
+        self.problems += self._ruined()
+        self._unusable, self._said = len(self.problems), ""
+        self._groups = [
+            group for layout, items in zip(layouts, chosen, strict=True) for group in self._grouped(layout, items)
+        ]
+
+    def _ruined(self) -> list[tuple[str, object]]:
+        """Masks that are saved with loss, where the others show that ids were lost in it."""
+        if not any(one.lossless and one.holds_ids for one in self._contents.values()):
+            return []
+        lossy = [item for item in self.items if item.path in self._contents and not self._contents[item.path].lossless]
+        for item in lossy:
+            self._contents.pop(item.path, None)
+        return [(str(item.mask), LOSSY) for item in lossy]
+
+    def _grouped(self, layout: Layout, items: list[Item]) -> list[tuple[Path | None, str, list[Item]]]:
+        """By their class list, and by what Cityscapes' names say of them."""
+        known: dict[str, Path | None] = {}
+        lists: dict[str, Path | None] = {}
+        groups: dict[tuple[Path | None, str], list[Item]] = {}
+        for item in items:
+            if item.mask and item.path in self._contents:
+                if (folder := folder_of(item.mask)) not in lists:
+                    lists[folder] = find_class_list(layout.root, item.mask, known)
+                match = _STREET_TAG.search(item.mask.lower())
+                groups.setdefault((lists[folder], match[1] if match else ""), []).append(item)
+        return [(file, tag, members) for (file, tag), members in groups.items()]
+
+    @property
+    def class_lists(self) -> list[Path]:
+        return list(dict.fromkeys(file for file, _, _ in self._groups if file))
 
     @property
     def digest(self) -> str:
-        lists = [self._class_list(layout) for layout in self.layouts]
-        digests = [one.digest for one in self._contents.values()] + [digest_of_file(file) for file in lists if file]
-        return digest_of_bytes("".join(digests).encode())
+        firsts = ((layout.root, next(item.mask for item in layout.items if item.mask)) for layout in self.layouts)
+        lists = [file for root, mask in firsts if (file := find_class_list(root, mask))]
+        digests = list(map(digest_of_file, lists))
+        digests += [more for more in map(digest_of_file, self.class_lists) if more not in digests]
+        return digest_of_bytes("".join([*(one.digest for one in self._contents.values()), *digests]).encode())
 
     def interpret(self, ignore: Collection[str] = (), expected: Sequence[str] | None = None) -> Masks:
         """`expected` are the classes of a model. Without one, they are the data's."""
         del self.problems[self._unusable :]
         self.colours: dict[str, Colour] = {}
-        self._legends: dict[str, tuple[Legend, bool]] = {}
-        decided = [legend for layout in self.layouts for legend in self._decide(layout, ignore, expected)]
-        self.classes = list(expected or {folded(name): name for one in decided for name in one.classes}.values())
+        self._readings: dict[str, _Reading] = {}
+        decided = [self._decide(*group, ignore, expected) for group in self._groups]
+        self.classes = list(expected or {folded(name): name for one in decided for name in one.legend.classes}.values())
         if len(self.classes) > IGNORED:
             raise CycaError(f"--src has {len(self.classes)} classes, and a segmenter can have {IGNORED}. Merge some.")
-        self._indices = {id(legend): self._indices_of(legend) for legend in decided}
+        for reading in decided:
+            reading.indices = self._indices_of(reading.legend)
         self.shares = np.zeros((len(self.items), len(self.classes)), np.float32)  # of each image's pixels
+        self.ignored: Counter[str] = Counter()  # how many masks hold each value that is ignored
+        self.strays: list[str] = []  # masks with a few pixels that no class has
         for row, item in enumerate(self.items):
             if item.path in self._contents:
                 self._count(item, self.shares[row])
         return self
 
+    def misfits(self) -> list[tuple[str, str]]:
+        """The masks of another size than their images, with both sizes."""
+        found = ((item.mask, self._contents.get(item.path)) for item in self.items)
+        return [(str(mask), contents.misfit) for mask, contents in found if contents and contents.misfit]
+
     def check_files(self) -> None:
         refuse(self.problems)
-        if misfits := [f"{item.mask} ({sizes})" for item in self.items if (sizes := self._contents[item.path].misfit)]:
+        if misfits := [f"{mask} ({sizes})" for mask, sizes in self.misfits()]:
             log.warning("Masks of their image's shape are stretched onto it, unblended: %s.", listed(misfits, 5))
 
     def check(self) -> Masks:
         refuse(self.problems)
         if not self.shares.any():
             raise CycaError("--src: every pixel of the masks is ignored. Choose a split that has labels.")
+        line = f"The masks have {len(self.classes)} classes ({listed(self.classes, 6)})."
+        if self.ignored:
+            share = 1 - self.shares.sum(1).mean()
+            line += f" Ignored: {listed(list(self.ignored), 6)} ({share:.1%} of the pixels)."
+        if line != self._said:
+            log.info("%s", line)
+            if self.strays:
+                log.warning(
+                    "Stray pixels and blended edges belong to no class, and are ignored: %s.", listed(self.strays, 3)
+                )
+        self._said = line
         return self
-
-    @staticmethod
-    def _class_list(layout: Layout) -> Path | None:
-        return legends.find_class_list(layout.root, next(item.mask for item in layout.items if item.mask))
 
     def read(self, item: Item) -> np.ndarray:
         """HW uint8 class indices at the mask's own size, with 255 where pixels are ignored."""
-        legend, by_colour = self._legends[item.path]
-        picture = decode(read_file(str(item.mask)), palette_indices=True)
-        values, lengths = _runs(picture)
+        reading, picture = self._readings[item.path], decode_mask(read_file(str(item.mask)))
+        values, lengths = runs_of(picture)
         distinct, positions = np.unique(values, return_inverse=True)
-        meant = _palette_colours(picture, distinct) if by_colour and picture.palette is not None else distinct
-        indices = self._indices[id(legend)]
-        table = np.array([indices.get(value, IGNORED) for value in _plain(meant, legend)], np.uint8)
+        by_colour = reading.values.by_colour and picture.palette is not None
+        meant = (palette_colours(picture, distinct) if by_colour else distinct).tolist()
+        table = np.array([reading.indices.get(reading.values.plain.get(one, one), IGNORED) for one in meant], np.uint8)
         return np.repeat(table[positions], lengths).reshape(picture.pixels.shape[:2])
 
-    def _decide(self, layout: Layout, ignore: Collection[str], expected: Sequence[str] | None) -> list[Legend]:
-        groups: dict[str, list[Item]] = {}
-        for item in layout.items:
-            if item.path in self._contents:
-                match = re.search(r"(labeltrainids|_gt(fine|coarse)_labelids)\.\w+$", str(item.mask).lower())
-                groups.setdefault(match[1] if match else "", []).append(item)
-        decided = []
-        for tag, items in groups.items():
-            contents = [self._contents[item.path] for item in items]
-            pairs = {
-                pair
-                for one in contents
-                if one.colours is not None
-                for pair in zip(one.values.tolist(), one.colours.tolist(), strict=True)
-            }
-            # An optimiser gives each file a palette of its own, and then only the colours mean anything.
-            by_colour = len(pairs) > len(dict(pairs)) or (
-                bool(pairs) and any(one.values[-1] >= COLOURED for one in contents)
-            )
-            file = self._class_list(layout)
-            given = legends.read_class_list(file) if file else None
-            if tag:
-                legend = legends.TRAIN_IDS if tag == "labeltrainids" else legends.LABEL_IDS
-            else:
-                values = np.unique(np.concatenate([_meant(one, by_colour) for one in contents]))
-                plain = set(_plain(values, given))
-                legend = legends.decide_legend(plain, {} if by_colour else dict(pairs), given, expected)
-            decided.append(legend := legend.without(ignore))
-            self.colours = legend.colours | self.colours
-            self._legends |= {item.path: (legend, by_colour) for item in items}
-        return decided
+    def _decide(
+        self, file: Path | None, tag: str, items: list[Item], ignore: Collection[str], expected: Sequence[str] | None
+    ) -> _Reading:
+        given = read_class_list(file) if file else None
+        values = Values([self._contents[item.path] for item in items], None if tag else given)
+        census = values.census(ignore)
+        street = legends.TRAIN_IDS if tag == "labeltrainids" else legends.LABEL_IDS
+        legend = (street if tag else legends.decide_legend(census, given, expected)).without(ignore)
+        reading = _Reading(values, legend, census.noise() | census.scarce)
+        self.colours = legend.colours | self.colours
+        self._readings |= {item.path: reading for item in items}
+        return reading
 
     def _indices_of(self, legend: Legend) -> dict[int, int]:
         """The class index of each value. Classes go by name, or by position where one side has no names."""
@@ -156,25 +186,32 @@ class Masks:
         }
 
     def _count(self, item: Item, shares: np.ndarray) -> None:
-        (legend, by_colour), contents = self._legends[item.path], self._contents[item.path]
-        indices, unknown = self._indices[id(legend)], []
-        for value, share in zip(_plain(_meant(contents, by_colour), legend), contents.shares, strict=True):
-            if value not in indices:
+        reading, contents, mask = self._readings[item.path], self._contents[item.path], str(item.mask)
+        values, unknown = reading.values.of(contents), []
+        for value, count in zip(values, contents.counts, strict=True):
+            if value not in reading.indices:
                 unknown.append(value)
-            elif indices[value] != IGNORED:
-                shares[indices[value]] += share
-        if strangers := [str(legend.names[value]) for value in unknown if value in legend.names]:
-            reason = f"it has the class {listed(strangers, 4)}, which the model ({listed(self.classes, 6)}) lacks."
-            self.problems.append((str(item.mask), f"{reason} Rename it in classes.txt, or add --ignore."))
+            elif reading.indices[value] == IGNORED:
+                self.ignored[legends.shown(value)] += 1
+            else:
+                shares[reading.indices[value]] += count / contents.pixels
+        legend = reading.legend
+        faulty = [
+            value for value in unknown if value not in reading.negligible or (legend.named and value in legend.names)
+        ]
+        if not contents.lossless and IGNORED in values and legend.names.get(IGNORED) is None:
+            self.problems.append((mask, LOSSY))
+        elif faulty:
+            self.problems.append((mask, self._why_unknown(faulty, legend)))
         elif unknown:
-            values, line = (
-                listed(list(map(legends.shown, unknown)), 4),
-                "NAME R G B" if unknown[0] >= COLOURED else "ID NAME",
-            )
-            reason = (
-                f"it holds {values}, which no class has. List the classes in classes.txt as {line}, or add --ignore."
-            )
-            self.problems.append((str(item.mask), reason))
+            self.strays.append(mask)
+
+    def _why_unknown(self, values: list[int], legend: Legend) -> str:
+        if strangers := [str(legend.names[value]) for value in values if value in legend.names]:
+            reason = f"it has the class {listed(strangers, 4)}, which the model ({listed(self.classes, 6)}) lacks."
+            return f"{reason} Rename it in classes.txt, or add --ignore."
+        shown, line = listed(list(map(legends.shown, values)), 4), "NAME R G B" if values[0] >= COLOURED else "ID NAME"
+        return f"it holds {shown}, which no class has. List the classes in classes.txt as {line}, or add --ignore."
 
 
 class MaskedSet(ImageSet):
@@ -194,65 +231,6 @@ class MaskedSet(ImageSet):
 
     def shares_of(self, indices: Tensor) -> Tensor:
         return self._shares[self._rows[indices]]
-
-
-def _look(item: Item) -> _Contents | tuple[str, object]:
-    if item.mask is None:
-        return item.path, "it has no mask. Add one with the same stem."
-    try:
-        height, width = checked_size(read_file(item.path))
-    except CycaError as error:
-        return item.path, str(error)
-    try:
-        picture = decode(data := read_file(item.mask), palette_indices=True)
-    except CycaError as error:
-        return item.mask, str(error)
-    if not picture.lossless:
-        return item.mask, "it is saved with loss, which blends its classes. Save masks as PNG."
-    rows, columns = picture.pixels.shape[:2]
-    misfit = None if (rows, columns) == (height, width) else f"{columns}x{rows} for {width}x{height}"
-    if abs(np.log(rows * width / (columns * height))) > SHAPE_TOLERANCE:
-        return item.mask, f"the mask is {columns}x{rows}, but its image is {width}x{height}. Give them one size."
-    runs, lengths = _runs(picture)
-    values, positions = np.unique(runs, return_inverse=True)
-    shares = (np.bincount(positions, lengths) / lengths.sum()).astype(np.float32)
-    colours = None if picture.palette is None else _palette_colours(picture, values)
-    return _Contents(values[:1024].copy(), shares[:1024].copy(), colours, digest_of_bytes(data), misfit)
-
-
-def _runs(picture: Picture) -> tuple[np.ndarray, np.ndarray]:
-    """A mask's values, run by run. There are far fewer runs than pixels."""
-    flat = picture.pixels.reshape(-1, picture.pixels.shape[2])
-    changes = flat[1:] != flat[:-1]
-    starts = np.append(
-        0, np.flatnonzero(changes if flat.shape[1] == 1 else changes[:, 0] | changes[:, 1] | changes[:, 2]) + 1
-    )
-    values = flat[starts].astype(np.int32)
-    return values[:, 0] if flat.shape[1] == 1 else _packed(values), np.diff(starts, append=len(flat))
-
-
-def _packed(colours: np.ndarray) -> np.ndarray:
-    return np.asarray(legends.packed(list(colours.astype(np.int32).T)))
-
-
-def _palette_colours(picture: Picture, indices: np.ndarray) -> np.ndarray:
-    assert picture.palette is not None
-    return _packed(picture.palette.take(indices, 0, mode="clip"))
-
-
-def _meant(contents: _Contents, by_colour: bool) -> np.ndarray:
-    return contents.colours if by_colour and contents.colours is not None else contents.values
-
-
-def _plain(values: np.ndarray, legend: Legend | None) -> list[int]:
-    """Ids are often saved as colours: grey ones, or in the red channel alone, as CARLA does."""
-    found = values.tolist()
-    if legend is not None and any(value >= COLOURED for value in legend.names):
-        return found
-    colours = [legends.unpacked(value) for value in found if value >= COLOURED]
-    if all(r == g == b for r, g, b in colours) or all(g == b == 0 and r < 64 for r, g, b in colours):
-        return [value if value < COLOURED else legends.unpacked(value)[0] for value in found]
-    return found
 
 
 def encode_mask(mask: np.ndarray, colours: Sequence[Colour]) -> bytes:

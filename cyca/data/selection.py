@@ -1,6 +1,5 @@
-"""Which images an inference command works on: --src, --files-from, --include and --exclude."""
+"""Which images a command works on: --src, --masks, --files-from, --include, --exclude and the split."""
 
-import fnmatch
 import logging
 import os
 import sys
@@ -8,14 +7,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from cyca.data.discovery.annotations import image_stem
+from cyca.data.discovery.recognition import recognise
+from cyca.data.discovery.summary import in_one_line, splits_of
 from cyca.data.images import is_picture
-from cyca.data.layout import Item, Layout, from_paths, pairing_key, recognise
+from cyca.data.layout import Item, Layout, from_paths, matches
 from cyca.errors import CycaError, UsageError
 from cyca.files import as_path
 from cyca.settings import STANDARD_STREAM, PathLike
 
 log = logging.getLogger(__name__)
-_SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 FilesFrom = PathLike | Iterable[PathLike]
 
 
@@ -29,54 +30,69 @@ def select(
     masks: PathLike | None = None,
     splits: Sequence[str] = (),
 ) -> Layout:
-    """Of a tree that holds several splits, the first of `splits` that is there is taken."""
-    layout = _selected(src, files_from, include, exclude, without, option)
-    return one_split(layout, option, *splits)
+    """Of a dataset that holds several splits, the first of `splits` that is there is taken. Says what was read."""
+    if src is not None:
+        layout = narrowed(recognise(src, option, without, masks), files_from, include, exclude, without)
+    elif files_from is None:
+        raise UsageError("Name the images with --src or --files-from.")
+    elif masks is not None and str(masks).lower() != "none":
+        raise UsageError("--masks goes with --src. Name the images' folder with that, beside --files-from.")
+    else:
+        layout = narrowed(from_paths(_pictures_in(files_from, without), Path()), None, include, exclude)
+    present = splits_of(layout)
+    split = next((split for split in splits if split in present), None) if len(present) > 1 else None
+    if split:
+        layout = _only(
+            layout, [item for item in layout.items if item.split == split], f"images outside the {split} split"
+        )
+    _refuse_doubts(layout, option, needs_labels=bool(splits) and option == "--src")
+    source, named = (src, option) if src else ("the list", "--files-from")
+    log.info("%s: %s", named, in_one_line(layout, str(source), split, with_labels=option != "--tgt"))
+    return layout
 
 
-def _selected(
-    src: Path | None,
+def narrowed(
+    layout: Layout,
     files_from: FilesFrom | None,
     include: Sequence[str],
-    exclude: Sequence[str],
-    without: Path | None,
-    option: str,
+    exclude: Sequence[str] = (),
+    without: Path | None = None,
 ) -> Layout:
+    """The part of a layout that a list of files and some patterns leave."""
     if files_from is not None:
-        layout = _listed(_read_paths(files_from), src, without)
-    elif src is not None:
-        layout = recognise(src, option, without)
-    else:
-        raise UsageError("Name the images with --src or --files-from.")
+        layout = _listed(layout, _pictures_in(files_from, without))
     if not include and not exclude:
         return layout
-    chosen = [item for item in layout.items if (not include or _matches(item, include)) and not _matches(item, exclude)]
+    chosen = [item for item in layout.items if (not include or matches(item, include)) and not matches(item, exclude)]
     if layout.items and not chosen:
         raise CycaError(
             f"--include and --exclude leave no images. Patterns apply to paths like {layout.items[0].relative}."
         )
-    companions = [item for item in layout.companions if not _matches(item, exclude)]
+    companions = [item for item in layout.companions if not matches(item, exclude)]
     gone = {item.path for item in layout.companions} - {item.path for item in companions}
     chosen = [replace(item, mask=None) if item.mask in gone else item for item in chosen]
-    return _narrowed(replace(layout, companions=companions), chosen)
+    return _only(replace(layout, companions=companions), chosen, "images ruled out by --include or --exclude")
 
 
-def _matches(item: Item, patterns: Sequence[str]) -> bool:
-    """A pattern may match any run of a path's parts, such as its name or a folder. Letter case does not count."""
-    path = f"/{item.relative.lower()}/"
-    patterns = [patterns] if isinstance(patterns, str) else patterns
-    cleaned = (pattern.lower().removeprefix("./").removeprefix("**/").strip("/") for pattern in patterns)
-    return any(fnmatch.fnmatchcase(path, f"*/{pattern}/*") for pattern in cleaned)
-
-
-def _narrowed(layout: Layout, chosen: list[Item]) -> Layout:
+def _only(layout: Layout, chosen: list[Item], reason: str) -> Layout:
     """Only these images, without the masks and annotations of the others."""
+    paths = {item.path for item in chosen} | {item.mask for item in chosen}
+    dropped = {image_stem(item.relative) for item in layout.items} - {image_stem(item.relative) for item in chosen}
 
-    def stem(item: Item) -> str:
-        return pairing_key(item.relative.rpartition("/")[2])
+    def stays(item: Item) -> bool:
+        owner = layout.owners.get(item.path)
+        return item.path in paths or (owner in paths if owner else image_stem(item.relative) not in dropped)
 
-    dropped = {stem(item) for item in layout.items} - {stem(item) for item in chosen}
-    return replace(layout, items=chosen, companions=[item for item in layout.companions if stem(item) not in dropped])
+    left_out = layout.left_out | {reason: len(layout.items) - len(chosen)}
+    return replace(layout, items=chosen, companions=list(filter(stays, layout.companions)), left_out=left_out)
+
+
+def _refuse_doubts(layout: Layout, option: str, needs_labels: bool) -> None:
+    paths = {item.path for item in (*layout.items, *layout.companions)} if layout.doubts else set()
+    for doubt in layout.doubts:
+        if (needs_labels or not doubt.about_labels) and paths & doubt.one and paths & doubt.other:
+            remedy = doubt.remedy if option != "--tgt" else "Name the images' own folder, or use --exclude"
+            raise UsageError(f"{option}: {doubt.question}. {remedy}.")
 
 
 def _read_paths(files_from: FilesFrom) -> list[str]:
@@ -96,41 +112,27 @@ def _read_paths(files_from: FilesFrom) -> list[str]:
     return [line if os.path.lexists(line) else line.strip().strip('"') for line in lines]
 
 
-def _listed(paths: list[str], src: Path | None, without: Path | None) -> Layout:
+def _pictures_in(files_from: FilesFrom, without: Path | None) -> list[str]:
     """What `find` lists besides images is passed over, as in a folder. A path that does not exist is reported."""
     own = os.path.join(os.path.abspath(without), "") if without is not None else None
-    paths = list({os.path.abspath(path): path for path in paths}.values())
-    paths = [path for path in paths if own is None or not os.path.abspath(path).startswith(own)]
-    paths = [
+    paths = {os.path.abspath(path): path for path in _read_paths(files_from)}
+    return [
         path
-        for path in paths
+        for full, path in paths.items()
+        if own is None or not full.startswith(own)
         if not os.path.exists(path)
         or (not os.path.basename(path).startswith(".") and not os.path.isdir(path) and is_picture(path))
     ]
-    if src is None:
-        return from_paths(paths, Path())
-    whole = recognise(src, without=without)
+
+
+def _listed(whole: Layout, paths: list[str]) -> Layout:
     by_path = {os.path.abspath(item.path): item for item in whole.items}
     carried = {os.path.abspath(item.path) for item in whole.companions}
     unknown = [path for path in paths if os.path.abspath(path) not in by_path and os.path.abspath(path) not in carried]
-    layout = _narrowed(whole, [by_path[full] for full in map(os.path.abspath, paths) if full in by_path])
+    chosen = [by_path[full] for full in map(os.path.abspath, paths) if full in by_path]
+    src = whole.table.file if whole.table else whole.root
     reasons = [
         (path, f"it is not under --src {src}." if os.path.exists(path) else "there is no such file.")
         for path in unknown
     ]
-    return replace(layout, unreadable=reasons)
-
-
-def one_split(layout: Layout, option: str, *preferred: str) -> Layout:
-    """Of a tree that holds several splits, as Cityscapes does, the first preferred one that is there."""
-    parts = [set(item.relative.lower().split("/")[:-1]) for item in layout.items]
-    splits = {
-        split: members
-        for split, names in _SPLITS.items()
-        if (members := [item for item, own in zip(layout.items, parts, strict=True) if not own.isdisjoint(names)])
-    }
-    chosen = next((split for split in preferred if split in splits), None)
-    if chosen is None or len(splits) < 2:
-        return layout
-    log.info("%s: taking the %s split of %s, %d images.", option, chosen, layout.root, len(splits[chosen]))
-    return replace(layout, items=splits[chosen])
+    return replace(_only(whole, chosen, "images that --files-from does not list"), unreadable=reasons)

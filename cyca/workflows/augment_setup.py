@@ -19,7 +19,7 @@ from cyca.data.masks import Masks, has_masks
 from cyca.data.sets import as_unit, refuse
 from cyca.devices import has_bfloat16
 from cyca.errors import CycaError
-from cyca.files import digest_of_bytes, digest_of_file, locked, write_whole
+from cyca.files import as_path, digest_of_bytes, digest_of_file, locked, write_whole
 from cyca.methods.ascent import Ascent, fit_autoencoder
 from cyca.methods.sampling import Sampler
 from cyca.nets.autoencoders import AutoEncoder
@@ -61,7 +61,7 @@ def sampler_for(
             notes = {}
             file.unlink()
         if not notes:
-            tensors, families = _work_out(plan, src, _readable(layout), model_file)
+            tensors, families = _work_out(plan, src, _readable(layout, _ignored(plan)), model_file)
             notes = {"format_version": SETUP_VERSION, "identity": identity, "families": families}
         checkpoint = load_own_model(model_file)
         assert checkpoint is not None
@@ -102,7 +102,13 @@ def _read(file: Path) -> tuple[Tensors, dict[str, Any]]:
     return tensors, notes
 
 
-def _readable(layout: Layout) -> Layout:
+def _ignored(plan: Plan) -> list[str]:
+    """The values of masks that --ignore names, and those that the model was trained to ignore."""
+    own = load_own_model(as_path(ckpt)) if (ckpt := plan.options.get("ckpt")) else None
+    return [*getattr(own and own.card, "ignore", ()), *map(str, plan.options.get("ignore") or ())]
+
+
+def _readable(layout: Layout, ignored: list[str]) -> Layout:
     """Bad files are reported when their turn comes. They must not stop the rest."""
 
     def problem(item: Item) -> CycaError | None:
@@ -113,7 +119,7 @@ def _readable(layout: Layout) -> Layout:
         return None
 
     if has_masks(layout):
-        problems = Masks([layout]).interpret().problems
+        problems = Masks([layout]).interpret(ignored).problems
     else:
         found = zip(layout.items, in_threads(problem, layout.items, 64), strict=True)
         problems = [(item.path, error) for item, error in found if error]

@@ -13,11 +13,10 @@ from torch import Tensor
 from cyca.checkpoints.format import ModelCard, SegmenterCard
 from cyca.data.images import Picture, check_levels, decode, encode, read_file
 from cyca.data.labels import class_indices, copy_name, labelled_items
-from cyca.data.layout import Item, Layout
-from cyca.data.legends import find_class_list
+from cyca.data.layout import Item, Layout, for_segmenter
 from cyca.data.masks import Masks, has_masks
 from cyca.data.outputs import SIDE_FOLDER, OutputFolder
-from cyca.data.selection import FilesFrom, select
+from cyca.data.selection import FilesFrom, narrowed, select
 from cyca.devices import keep_freed_memory
 from cyca.errors import UsageError
 from cyca.files import as_path, digest_of_bytes, digest_of_file
@@ -29,6 +28,7 @@ from cyca.nets.pixels import FULL_RANGE, conformed, from_signed, to_signed
 from cyca.settings import MAX_COPIES, PathLike, parse_shard
 from cyca.tasks.segmentation import sampled
 from cyca.training.loop import seed_of
+from cyca.workflows.augment_labels import carried_files, files_of_images, tables_for
 from cyca.workflows.augment_manifest import describe_samples
 from cyca.workflows.augment_setup import sampler_for
 from cyca.workflows.folders import (
@@ -62,61 +62,39 @@ def augment(
     **options: Unpack[TrainingOptions],
 ) -> Summary:
     """Write `copies` samples of each labelled image. An image that fails is listed in the summary's `failed`."""
-    if not 1 <= copies <= MAX_COPIES or not 0 < strength <= 3:
-        raise UsageError(f"--copies is from 1 to {MAX_COPIES}, and --strength is over 0 and up to 3.")
+    _check_options(copies, strength, options)
     src, out, part = as_path(src), as_path(out), parse_shard(shard)
     check_output_folder(out, src)
     if options.get("ckpt"):
         options["ckpt"] = as_path(str(options["ckpt"]))
     plan = make_plan(out / SIDE_FOLDER, options, AUGMENT_RECIPES, folder=True)
     settings = checked(Ascent, ascent_defaults(plan.general.recipe, strength) | plan.method)
-    exclude, stated_masks = options.get("exclude", ()), options.get("masks")
-    whole = _labelled(select(src, exclude=exclude, without=out, masks=stated_masks, splits=("train",)), src)
-    wanted = (
-        {item.path for item in select(src, files_from, include, exclude, out, masks=stated_masks).items}
-        if files_from or include
-        else None
-    )
-    layout = replace(whole, items=[item for item in whole.items if wanted is None or item.path in wanted])
+    whole = select(src, None, (), options.get("exclude", ()), out, masks=options.get("masks"), splits=("train",))
+    whole = _labelled(whole, src)
+    wanted = {item.path for item in narrowed(whole, files_from, include, without=out).items}
+    layout = replace(whole, items=[item for item in whole.items if item.path in wanted])
     sampler, checkpoint, fingerprint = sampler_for(plan, src, whole, settings, strength, copies)
     log.info("Styles in use: %s.", ", ".join(sampler.families) or "none, only the ascent")
 
-    label_of, problems = _labels(whole, checkpoint.card)
-    relatives, places = (
-        {item.path: item for item in whole.companions},
-        {item.path: n for n, item in enumerate(whole.items)},
+    label_of, problems = _labels(whole, checkpoint.card, list(map(str, options.get("ignore") or ())))
+    jobs = _jobs(whole, layout, copies, fingerprint, problems)
+    outputs = OutputFolder(
+        out, [str(options.get("ckpt")), str(src), *(one.path for one in (*whole.items, *whole.companions))]
     )
-    jobs = []
-    for copy in range(copies):
-        for item in {item.path: item for item in layout.items}.values():
-            masks = [relatives[item.mask]] if item.mask in relatives else []
-            more = [Job(mask, copy_name(mask.relative, copy), fingerprint) for mask in masks]
-            error = problems.get(item.path) or problems.get(str(item.mask))
-            jobs.append(
-                _Sample(
-                    item,
-                    copy_name(item.relative, copy),
-                    fingerprint,
-                    error=error,
-                    more=more,
-                    copy=copy,
-                    place=places[item.path],
-                )
-            )
-    inputs = [str(options.get("ckpt")), str(src), *(item.path for item in (*whole.items, *whole.companions))]
+    carried = carried_files(layout, originals)
     keep_freed_memory()
     summary = write_folder(
         layout,
         jobs,
-        OutputFolder(out, inputs),
+        outputs,
         lambda publish: _Augmenting(sampler, checkpoint.card, label_of, plan.general.seed, publish),
         label="Augmenting",
         shard=part,
         ranks=plan.ranks,
         overwrite=options.get("overwrite", False),
         on_record=on_record,
-        carried=_carried(layout, relatives, originals),
-        made=_table_for(layout, copies, originals),
+        carried=carried,
+        made=tables_for(whole, outputs, {*(job.target for job in jobs), *(one.relative for one in carried)}),
     )
     if plan.ranks.leads:
         describe_samples(out, checkpoint.card)
@@ -125,36 +103,50 @@ def augment(
     return summary
 
 
+def _check_options(copies: int, strength: float, options: TrainingOptions) -> None:
+    if not 1 <= copies <= MAX_COPIES or not 0 < strength <= 3:
+        raise UsageError(f"--copies is from 1 to {MAX_COPIES}, and --strength is over 0 and up to 3.")
+    if options.get("dry_run"):
+        raise UsageError("augment has no dry run. Check the images with `cyca info`, or try a few with --include.")
+    if options.get("ckpt") and (unused := [name for name in ("weights", "tensorboard") if options.get(name)]):
+        raise UsageError(f"--{unused[0]} is for training a model, and --ckpt gives one. Drop one of them.")
+
+
 def _labelled(layout: Layout, src: Path) -> Layout:
     if not has_masks(layout):
         return replace(layout, items=labelled_items(replace(layout, unreadable=[]), src))
-    if not layout.companions:
-        raise UsageError(f"--src: the masks lie outside {src}. Name the folder that holds both, and use --include.")
-    return layout
+    carried = {item.path for item in layout.companions}
+    if not any(item.mask in carried for item in layout.items):
+        raise UsageError(f"--src: the masks lie outside {src}. Name their folder with --masks.")
+    return replace(layout, items=for_segmenter(layout))
 
 
-def _labels(layout: Layout, card: ModelCard) -> tuple[Callable[[Item], Tensor], dict[str, str]]:
+def _jobs(whole: Layout, part: Layout, copies: int, fingerprint: str, problems: dict[str, str]) -> list[_Sample]:
+    places = {item.path: place for place, item in enumerate(whole.items)}
+    images, along = {item.path: item for item in part.items}.values(), files_of_images(whole)
+    return [
+        _Sample(
+            item,
+            copy_name(item.relative, copy),
+            fingerprint,
+            error=problems.get(item.path) or problems.get(str(item.mask)),
+            more=[Job(other, copy_name(other.relative, copy), fingerprint) for other in along[item.path]],
+            copy=copy,
+            place=places[item.path],
+        )
+        for copy in range(copies)
+        for item in images
+    ]
+
+
+def _labels(layout: Layout, card: ModelCard, ignored: list[str]) -> tuple[Callable[[Item], Tensor], dict[str, str]]:
     """How to get an image's label, and what is wrong with any."""
     if not isinstance(card, SegmenterCard):
         indices = dict(zip(layout.items, class_indices(layout.items, card.classes), strict=True))
         return lambda item: torch.tensor(indices[item]), {}
-    masks = Masks([layout]).interpret(card.ignore, card.classes)
+    masks = Masks([layout]).interpret([*card.ignore, *ignored], card.classes)
     problems = {path: str(reason) for path, reason in masks.problems}
     return lambda item: sampled(torch.from_numpy(masks.read(item))[None], card.preprocessing.size)[0], problems
-
-
-def _carried(layout: Layout, companions: dict[str, Item], originals: bool) -> list[Item]:
-    masks = [companions[item.mask] for item in layout.items if item.mask in companions]
-    names = find_class_list(layout.root, masks[0].path) if masks else None
-    return [*([Item(str(names), names.name)] if names else []), *([*layout.items, *masks] if originals else [])]
-
-
-def _table_for(layout: Layout, copies: int, originals: bool) -> list[tuple[Item, bytes]]:
-    if layout.table is None:
-        return []
-    rows = [(item.row or 0, item.relative) for item in layout.items]
-    named = rows * originals + [(row, copy_name(relative, copy)) for copy in range(copies) for row, relative in rows]
-    return [(Item(str(layout.table.file), layout.table.file.name), layout.table.with_paths(named))]
 
 
 @dataclass(slots=True)

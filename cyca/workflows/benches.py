@@ -4,12 +4,14 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from cyca.checkpoints.format import kind_of
+from cyca.checkpoints.foreign_classifiers import recognise_classifier
+from cyca.checkpoints.format import kind_of, load_own_model
 from cyca.data.layout import Layout
 from cyca.data.masks import has_masks
 from cyca.data.selection import select
-from cyca.errors import UsageError
+from cyca.errors import CycaError, UsageError
 from cyca.files import as_path
+from cyca.nets.backbones import architecture_named
 from cyca.settings import PathLike
 from cyca.workflows.classifier_bench import ClassifierBench
 from cyca.workflows.plans import Plan
@@ -38,7 +40,26 @@ def open_bench(plan: Plan, src: Sources) -> Workbench:
 def bench_for(plan: Plan, layouts: Sequence[tuple[Path, Layout]]) -> Workbench:
     masked = [path for path, layout in layouts if has_masks(layout)]
     if masked and (ckpt := plan.options.get("ckpt")) and kind_of(as_path(ckpt)) == "classifier":
+        _check_is_classifier(plan, as_path(ckpt))
         masked = []  # class folders may hold masks too
     if masked and len(masked) < len(layouts):
         raise UsageError(f"--src: {masked[0]} has masks, and the others do not. Give folders of one kind.")
     return (SegmenterBench if masked else ClassifierBench)(plan, layouts)
+
+
+def _check_is_classifier(plan: Plan, ckpt: Path) -> None:
+    """Weights of no known kind pass for a classifier's. Beside masks, they are more likely an unknown segmenter's."""
+    if ckpt.suffix.lower() == ".onnx" or load_own_model(ckpt) is not None:
+        return
+    arch, head = plan.general.arch, plan.options.get("head")
+    try:
+        recognise_classifier(
+            ckpt, architecture_named(arch) if arch else None, plan.options.get("key"), as_path(head) if head else None
+        )
+    except UsageError:
+        raise
+    except CycaError as error:
+        raise CycaError(
+            f"--ckpt: {ckpt} is no segmenter that cyca knows: those are its own, and torchvision's FCN and DeepLabV3. "
+            f"Drop --ckpt to train one. Read as a classifier: {error}"
+        ) from None

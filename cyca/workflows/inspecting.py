@@ -4,8 +4,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from cyca.data.discovery.summary import left_out, mask_folders, splits_of
 from cyca.data.images import decode, is_picture, read_file
-from cyca.data.layout import Item, Layout, recognise
+from cyca.data.layout import Item, Layout, folder_of, has_masks
+from cyca.data.selection import select
 from cyca.data.tables import TABLE_SUFFIXES
 from cyca.errors import CycaError, UsageError
 from cyca.files import as_path
@@ -20,7 +22,7 @@ def info(path: PathLike, *, masks: PathLike | None = None, key: str | None = Non
     if not path.exists():
         raise UsageError(f"{path} does not exist. Name a checkpoint or a folder of images.")
     if path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES or is_picture(str(path)):
-        return {"path": str(path), **_describe_data(path)}
+        return {"path": str(path), **_describe_data(path, masks)}
     return {"path": str(path), **_describe_checkpoint(path, key)}
 
 
@@ -50,65 +52,74 @@ def _describe_checkpoint(path: Path, key: str | None) -> dict[str, Any]:
     return {"network": str(checkpoint.card.architecture), "parameters": parameters, **card}
 
 
-def _describe_data(path: Path) -> dict[str, Any]:
-    layout = recognise(path, "PATH")
+def _describe_data(path: Path, masks: PathLike | None) -> dict[str, Any]:
+    layout = select(path, option="PATH", masks=masks)
     items, problems = layout.items, list(layout.unreadable)
-    masks = sum(item.mask is not None for item in items)
     counts: dict[str, Counter] = {"formats": Counter(), "modes": Counter(), "sizes": Counter()}
     chunk = min(len(items) // 64 + 1, 64)  # handing a tiny file to a thread costs more than decoding it
     with progress("Checking", len(items)) as advance:
-        for done, (facts, found) in enumerate(in_threads(lambda item: _check(item, masks > 0), items, chunk), 1):
-            problems += found
-            for name, value in facts.items():
-                counts[name][value] += 1
+        for done, (item, facts) in enumerate(zip(items, in_threads(_check, items, chunk), strict=True), 1):
+            if isinstance(facts, str):
+                problems.append((item.path, facts))
+            else:
+                for name, value in facts.items():
+                    counts[name][value] += 1
             advance(done)
-    shares: dict[str, float] = {}
-    if masks:
-        shares, refused = _read_masks(layout)
-        named = {src for src, _ in problems}
-        problems += [(src, str(reason)) for src, reason in refused if src not in named]
+    of_masks, faults = _read_masks(layout) if has_masks(layout) else ({"mask_classes": {}}, [])
+    faults += [(str(path), f"{doubt.question}. {doubt.remedy}.") for doubt in layout.doubts]
+    named = {src for src, _ in problems}
+    problems += [(src, str(reason)) for src, reason in dict(faults).items() if src not in named]
+    masked = {item.mask for item in items}
     return {
         "kind": "data",
         "layout": layout.kind,
         "images": len(items),
+        "splits": splits_of(layout),
         "classes": dict(sorted(Counter(item.label for item in items if item.label is not None).items())),
-        "masks": masks,
-        "mask_classes": shares,
+        "label_tables": [file.path for file, _, _ in layout.inner_tables],
+        "masks": sum(item.mask is not None for item in items),
+        "mask_folders": mask_folders(layout),
+        **of_masks,
         "carried_files": len(layout.companions),
+        "other_maps": dict(Counter(folder_of(one) or "." for one in layout.owners if one not in masked)),
         "stray_files": layout.strays,
+        "left_out": left_out(layout),
         **{name: dict(counter.most_common()) for name, counter in counts.items()},
         "problems": [{"src": src, "error": reason} for src, reason in problems],
     }
 
 
-def _read_masks(layout: Layout) -> tuple[dict[str, float], list[tuple[str, object]]]:
-    """Each class's share of the pixels, and what would stop training."""
+def _read_masks(layout: Layout) -> tuple[dict[str, Any], list[tuple[str, object]]]:
+    """Each class's share of the pixels and what is ignored. Also what would stop training, or be stretched in it."""
     from cyca.data.masks import Masks
 
+    masks = Masks([layout])
+    problems: list[tuple[str, object]] = [
+        (mask, f"the mask is {sizes}. Give them one size.") for mask, sizes in masks.misfits()
+    ]
     try:
-        masks = Masks([layout]).interpret()
+        masks.interpret()
     except UsageError:  # they hold no classes, but may well be mattes or depth maps
-        return {}, []
+        return {"mask_classes": {}}, masks.problems + problems
     except CycaError as error:
-        return {}, [(str(layout.root), error)]
+        return {"mask_classes": {}}, [*masks.problems, (str(layout.root), error)]
     shares = (round(share, 5) for share in masks.shares.mean(0).tolist())
-    return dict(zip(masks.classes, shares, strict=True)), masks.problems
+    facts = {
+        "mask_classes": dict(zip(masks.classes, shares, strict=True)),
+        "class_lists": list(map(str, masks.class_lists)),
+        "ignored_values": list(masks.ignored),
+        "masks_with_stray_pixels": masks.strays,
+    }
+    return facts, problems + masks.problems
 
 
-def _check(item: Item, needs_mask: bool) -> tuple[dict[str, str], list[tuple[str, str]]]:
+def _check(item: Item) -> dict[str, str] | str:
+    """Facts about an image, or what is wrong with it."""
     try:
         picture = decode(read_file(item.path))
     except CycaError as error:
-        return {}, [(item.path, str(error))]
+        return str(error)
     height, width, channels = picture.pixels.shape
     mode = f"{8 * picture.pixels.itemsize}-bit {'grey' if channels == 1 else 'colour'}"
     mode += " with alpha" * (picture.alpha is not None)
-    facts = {"formats": picture.format, "modes": mode, "sizes": f"{width}x{height}"}
-    if item.mask is None:
-        return facts, [(item.path, "it has no mask. Add one with the same stem, or remove the image.")] * needs_mask
-    try:
-        mask_height, mask_width, _ = decode(read_file(item.mask), palette_indices=True).pixels.shape
-    except CycaError as error:
-        return facts, [(item.mask, str(error))]
-    reason = f"the mask is {mask_width}x{mask_height}, but its image is {width}x{height}. Give them one size."
-    return facts, [(item.mask, reason)] * ((mask_height, mask_width) != (height, width))
+    return {"formats": picture.format, "modes": mode, "sizes": f"{width}x{height}"}

@@ -1,0 +1,170 @@
+"""Recognising a list or table: one that is named in place of a folder, or one that lies in the folder."""
+
+import contextlib
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from cyca.data.discovery.columns import labels_in, splits_in
+from cyca.data.discovery.hints import MASK, OTHER_MAP, split_named
+from cyca.data.discovery.looks import Kind, bytes_in, look_at, spread
+from cyca.data.discovery.rules import extension_of
+from cyca.data.discovery.splits import places_of
+from cyca.data.discovery.tree import Tree
+from cyca.data.discovery.verdicts import kind_of
+from cyca.data.images import has_picture_suffix
+from cyca.data.layout import Item, Layout, folder_of, from_paths, stem_of
+from cyca.data.tables import Table, read_table
+from cyca.errors import CycaError
+
+ROWS_TRIED = 20
+INNER_TABLES, INNER_TABLE_BYTES = 8, 2**26  # bounds on the tables that are tried in a folder, besides metadata files
+
+
+class _Finder:
+    """Finds images under `folder` from cells that leave out their folders or extensions."""
+
+    def __init__(self, pictures: Callable[[], Sequence[Item]], table: Path) -> None:
+        self._pictures, self._table = pictures, table
+
+    @functools.cached_property
+    def _by_stem(self) -> dict[str, list[Item]]:
+        stems = defaultdict(list)
+        for item in self._pictures():
+            stems[stem_of(item.relative)].append(item)
+        return stems
+
+    def _candidates(self, cell: str) -> list[Item]:
+        cell = cell.replace("\\", "/").removeprefix("./").lower()
+        stem = stem_of(cell) if has_picture_suffix(cell) else cell.rpartition("/")[2]
+        found = self._by_stem.get(stem, [])
+        return [
+            item for item in found if f"/{folder_of(item.relative)}".lower().endswith(f"/{folder_of(cell)}".rstrip("/"))
+        ]
+
+    def knows(self, cell: str) -> bool:
+        return bool(self._candidates(cell))
+
+    def __call__(self, cell: str, split: str | None) -> Item | None:
+        found, split = self._candidates(cell), split or split_named(self._table.stem)
+        tests: list[Callable[[Item], object]] = [
+            lambda item: Path(item.path) == self._table.parent / cell,
+            lambda item: split and split in map(split_named, item.relative.split("/")[:-1]),
+            lambda item: not MASK.search(folder_of(item.relative)),
+            lambda item: extension_of(item.relative) == extension_of(cell),
+        ]
+        for test in tests if len(found) > 1 else ():
+            found = list(filter(test, found)) or found
+        if len(found) > 1:
+            raise CycaError(f"{self._table}: {cell} may be {found[0].path} or {found[1].path}. Write out its path.")
+        return found[0] if found else None
+
+
+def read_listed(file: Path, with_masks: bool) -> Layout:
+    finder = _Finder(lambda: Tree(file.parent).pictures, file)
+    table = read_table(file, finder.knows)
+    split_column, splits = splits_in(table)
+    root, paths, in_place = _located(table, finder, splits)
+    image_column, mask_column = _roles(table, paths)
+    named = [path for column in paths.values() for path in column if path]
+    everything = from_paths(named, root)
+    files = {item.path: item for item in everything.items}
+    labels, _ = labels_in(table, [split_column, *paths])
+    located = {column: [path and files[path].relative for path in found] for column, found in paths.items()}
+    images = paths.pop(image_column)
+    masks = paths[mask_column] if mask_column is not None and with_masks else [""] * len(images)
+    if split_column is None:
+        places = places_of([files[path] for path in images if path])
+        splits = [places[folder_of(files[path].relative)][0] if path else None for path in images]
+    items = [
+        Item(path, files[path].relative, labels[row], masks[row] or None, row, splits[row])
+        for row, path in enumerate(images)
+        if path
+    ]
+    owners = {path: image for found in paths.values() for path, image in zip(found, images, strict=True) if path}
+    listed = set(images)
+    return Layout(
+        "table",
+        everything.root,
+        items,
+        [files[path] for path in owners if path not in listed],
+        table=replace(table, path_column=image_column, base=everything.root, located=located, in_place=in_place),
+        owners=owners,
+    )
+
+
+def _located(table: Table, finder: _Finder, splits: list[str | None]) -> tuple[Path, dict[int, list[str]], bool]:
+    """The root, the paths in each column of files, and whether they had to be searched for."""
+    folder, cells = table.file.parent, {column: table.file_names(column) for column in table.file_columns()}
+    sample = spread(cells[table.path_column], ROWS_TRIED)
+    # Lists often lie in a folder of their own under the dataset's root.
+    places = [folder, Path(os.path.normpath(folder / "..")), folder / "images", folder / table.file.stem, Path()]
+    root = max(places, key=lambda place: sum(os.path.isfile(place / path) for path in sample))
+    searched = not any(os.path.isfile(root / path) for path in sample) and any(map(finder.knows, sample))
+
+    def locate(cell: str, split: str | None) -> str:
+        found = finder(cell, split) if searched and cell else None
+        return found.path if found else cell and os.path.normpath(root / cell)
+
+    return root, {column: list(map(locate, found, splits, strict=True)) for column, found in cells.items()}, searched
+
+
+def _roles(table: Table, paths: dict[int, list[str]]) -> tuple[int, int | None]:
+    """The column of the images, and that of their masks."""
+    if len(paths) == 1:
+        return table.path_column, None
+    kinds = {
+        column: kind_of([look_at(path) for path in spread(list(filter(None, found)), 3)])
+        for column, found in paths.items()
+    }
+    other = {column for column in paths if OTHER_MAP.search(table.names[column])}
+    named = {column for column in paths if MASK.search(table.names[column])}
+    images = min(paths, key=lambda column: (column in named | other, kinds[column] <= Kind.SOFT))
+    flat = {column for column in paths if kinds[column] < (Kind.PHOTO if column in named else Kind.DRAWING)}
+    return images, min(flat - other - {images}, key=lambda column: (column not in named, column), default=None)
+
+
+def label_by_inner_tables(layout: Layout, others: list[Item]) -> None:
+    """A metadata file's labels always count. Another table's do unless the class folders say much the same."""
+    tables = [item for item in others if extension_of(item.relative) in ("csv", "tsv", "jsonl")]
+    files = [item for item in tables if stem_of(item.relative) == "metadata"]
+    tables = [item for item in tables if "submission" not in item.relative and bytes_in(item.path) < INNER_TABLE_BYTES]
+    found: dict[str, Item] = {}
+    inner = []
+    for file in files or sorted(tables, key=lambda item: item.relative.count("/"))[:INNER_TABLES]:
+        with contextlib.suppress(*() if files else (CycaError, OSError)):
+            table, items = _inner(file, layout)
+            if items and found.keys().isdisjoint(items):
+                found |= items
+                inner.append((file, table, {path: item.row or 0 for path, item in items.items()}))
+    if not found or (not files and layout.kind == "classes" and _folders_prevail(layout, found)):
+        return
+    layout.kind, layout.inner_tables = "table", inner
+    layout.items = [found.get(item.path) or replace(item, label=None) for item in layout.items]
+    layout.companions += [file for file, _, _ in inner if file not in layout.companions]
+
+
+def _inner(file: Item, layout: Layout) -> tuple[Table, dict[str, Item]]:
+    """The images to which a table in the folder gives one label each."""
+    prefix = file.relative[: -len(os.path.basename(file.path))]
+    finder = _Finder(lambda: [item for item in layout.items if item.relative.startswith(prefix)], Path(file.path))
+    table = read_table(Path(file.path), finder.knows)
+    split_column, splits = splits_in(table)
+    labels, vouched = labels_in(table, [split_column, *table.file_columns()])
+    items: dict[str, Item] = {}
+    if vouched or (layout.kind != "classes" and 1 < len(set(labels)) < len(labels)):
+        for row, cell in enumerate(table.file_names(table.path_column)):
+            if item := finder(cell, splits[row]):
+                labelled = replace(item, label=labels[row], row=row, split=splits[row] or item.split)
+                if items.setdefault(item.path, labelled).label != labelled.label:  # rows of boxes
+                    return table, {}
+    return replace(table, in_place=True), items
+
+
+def _folders_prevail(layout: Layout, found: dict[str, Item]) -> bool:
+    pairs = {(item.class_folder, item.label) for item in found.values()}
+    folders, labels = map(set, zip(*pairs, strict=True))
+    return 2 * len(found) < len(layout.items) or bool(folders & labels) or len(pairs) == len(folders) == len(labels)

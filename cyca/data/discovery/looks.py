@@ -1,0 +1,114 @@
+"""Whether a file looks like a label map, a drawing or a photo, and whether a map traces an image."""
+
+import contextlib
+import enum
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from cyca.data.images import decode, read_file
+from cyca.data.mask_files import LARGEST_ID, solid, values_of
+from cyca.errors import CycaError
+
+LOOKED_SIDE, THUMBNAIL_SIDE = 256, 64
+FEW_VALUES = 4  # so few are classes however thin their regions, as vessels are
+MOST_VALUES = 256
+FLAT = 0.7  # of the pixels equal a neighbour: over this in digits and cartoons, under it in photos
+TWO_TONE = 0.85  # of the pixels are near black or white in a mask that JPEG or smoothing has blurred
+TRACED = 1.2  # an image changes this much more along its own mask's outlines than along another's
+
+
+class Kind(enum.IntEnum):
+    """From the poorest in values to the richest."""
+
+    BLANK = enum.auto()  # or unreadable
+    CRISP = enum.auto()
+    SOFT = enum.auto()
+    DRAWING = enum.auto()
+    PHOTO = enum.auto()
+
+
+@dataclass(frozen=True)
+class Look:
+    kind: Kind = Kind.BLANK
+    size: tuple[int, int] = (0, 0)
+    holds_ids: bool = False
+    deep_grey: bool = False  # as depth maps are
+    is_aperture: bool = False  # a camera's field of view: on in the middle, and off in the corners
+    edges: np.ndarray | None = None  # how much each pixel of a thumbnail differs from the next
+
+
+def look_at(path: str) -> Look:
+    try:
+        picture = decode(read_file(path), palette_indices=True)
+    except CycaError, MemoryError:
+        return Look()
+    height, width, channels = picture.pixels.shape
+    rows, columns = np.s_[:: -(-height // LOOKED_SIDE)], np.s_[:: -(-width // LOOKED_SIDE)]
+    planes = picture.pixels[rows, columns]
+    if picture.alpha is not None and (planes == planes[0, 0]).all():
+        planes = picture.alpha[rows, columns]
+    values = values_of(planes)
+    kind, lit = _kind_of(planes, values), values != values[0, 0]
+    shown = planes if picture.palette is None else picture.palette.take(planes[..., 0], 0, mode="clip")
+    grey = Image.fromarray(shown.mean(2, dtype=np.float32)).resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX)
+    dark = planes.max() <= LARGEST_ID or (channels == 1 and 0 < planes[planes != 255].max(initial=0) <= LARGEST_ID)
+    return Look(
+        kind,
+        (height, width),
+        kind is Kind.CRISP and bool(dark) and (picture.palette is None or shown.max() <= LARGEST_ID or _voc(shown)),
+        channels == 1 and planes.dtype == np.uint16,
+        bool(lit.mean() > 0.5 and not lit[[0, -1, -1], [-1, 0, -1]].any() and len(np.unique(values)) == 2),
+        np.hypot(*np.gradient(np.asarray(grey))),
+    )
+
+
+def _voc(colours: np.ndarray) -> bool:
+    """Pascal VOC's palette, which annotation tools use, is made of multiples of 32."""
+    return not (colours % 32).any()
+
+
+def _kind_of(planes: np.ndarray, values: np.ndarray) -> Kind:
+    count = len(np.unique(values))
+    if count == 1:
+        return Kind.BLANK
+    inner = values[:-1, :-1]
+    flat = inner.size and np.mean((inner == values[1:, :-1]) | (inner == values[:-1, 1:])) > FLAT
+    if count <= FEW_VALUES or (flat and count <= min(MOST_VALUES, 2 * len(solid(values, 2)))):
+        return Kind.CRISP
+    white = np.mean(planes > 223)
+    if planes.dtype == np.uint8 and white and white + np.mean(planes < 32) > TWO_TONE and _is_blurred(planes, flat):
+        return Kind.SOFT
+    return Kind.DRAWING if flat else Kind.PHOTO
+
+
+def _is_blurred(planes: np.ndarray, flat: object) -> bool:
+    """Unlike a night sky or a scanned page, whose ground has grain all over."""
+    return bool(flat) or bool(np.mean((planes < 3) | (planes > 252)) > 0.5)
+
+
+def traces(maps: Sequence[Look], images: Sequence[Look]) -> bool:
+    """Whether the maps' outlines follow their images' edges, better than they follow other images'."""
+    pairs = [
+        (one.edges, other.edges / (other.edges.mean() + 1e-6))
+        for one, other in zip(maps, images, strict=True)
+        if one.edges is not None and other.edges is not None and one.edges.any()
+    ]
+    if not pairs:
+        return False
+    scores = np.array([[np.average(edges, weights=outline) for _, edges in pairs] for outline, _ in pairs])
+    chance = scores[~np.eye(len(pairs), dtype=bool)].mean() if len(pairs) > 1 else TRACED
+    return bool(scores.diagonal().mean() > TRACED * chance)
+
+
+def spread[Member](members: Sequence[Member], count: int) -> Sequence[Member]:
+    return members[:: -(-len(members) // count)] if members else members
+
+
+def bytes_in(path: str) -> int:
+    with contextlib.suppress(OSError):
+        return os.path.getsize(path)
+    return 0

@@ -1,0 +1,56 @@
+"""The one recogniser, which every command goes through."""
+
+import os
+from pathlib import Path
+
+from cyca.data.discovery.folders import carry_class_list, pair_up, read_folder
+from cyca.data.discovery.listed import read_listed
+from cyca.data.discovery.tree import Tree
+from cyca.data.layout import Item, Layout, has_masks, matches
+from cyca.data.tables import TABLE_SUFFIXES
+from cyca.errors import CycaError, UsageError
+from cyca.files import as_path
+from cyca.settings import PathLike
+
+
+def recognise(src: Path, option: str = "--src", without: Path | None = None, masks: PathLike | None = None) -> Layout:
+    """Recognise an image, a list, a table or a folder. The folder `without` is not entered."""
+    if not src.exists():
+        raise UsageError(f"{option}: {src} does not exist. Name a folder of images.")
+    if src.is_dir():
+        tree = Tree(src, without)
+        stated = _stated(masks, tree.pictures, without)
+        layout = read_folder(src, tree, stated, reads_labels=option != "--tgt")
+    else:
+        is_table = src.suffix.lower() in TABLE_SUFFIXES
+        layout = (
+            read_listed(src, masks is None) if is_table else Layout("images", src.parent, [Item(str(src), src.name)])
+        )
+        if stated := _stated(masks, layout.items, without):
+            pair_up(layout, stated)
+    if stated and not has_masks(layout):
+        raise UsageError(
+            f"--masks: no file of {masks} pairs up with an image of {src}. Give masks their images' names."
+        )
+    if not layout.items and not layout.unreadable:
+        raise CycaError(f"{option}: no images in {src}. Choose a folder with PNG, JPEG, TIFF, WebP or BMP files.")
+    carry_class_list(layout)
+    return layout
+
+
+def _stated(masks: PathLike | None, pictures: list[Item], without: Path | None) -> list[Item] | None:
+    """The files that --masks names: none, those in a folder, or those of `pictures` that match a pattern."""
+    if masks is None or str(masks).lower() == "none":
+        return None if masks is None else []
+    if (folder := as_path(masks)).is_dir():
+        known = {os.path.abspath(item.path): item for item in pictures}
+        inside = Tree(folder, without, f"{folder.resolve().name}/").pictures
+        found = [known.get(os.path.abspath(item.path), item) for item in inside]
+    else:
+        found = [item for item in pictures if matches(item, [str(masks)])]
+    if not found or {item.path for item in pictures} <= {item.path for item in found}:
+        raise UsageError(
+            f"--masks: {masks} names {'every image' if found else 'no masks'}. Give the folder that holds the masks "
+            "alone, a pattern such as '*_mask.png', or none."
+        )
+    return found

@@ -1,0 +1,138 @@
+"""Files that are named alike, and finding their namesakes elsewhere in a tree."""
+
+import functools
+import heapq
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from cyca.data.discovery.hints import IMAGE, MASK, OTHER_MAP
+from cyca.data.discovery.looks import spread
+from cyca.data.discovery.rules import WORD, Rule, extension_of
+from cyca.data.layout import Item, folder_of, stem_of
+
+SMALL_FOLDER = 8  # files, as where each sample has a folder of its own: there a tag need not recur
+PROBES, PARTNERS, COMPARED, TRIED = 3, 6, 2000, 24  # bounds on the search for a series' rules
+_HEAD = re.compile(r"[^\W\d_]*")
+_TAIL = re.compile(r"(?:(?<=[\W_])\d?|(?<=\d))[^\W\d_]+(?:\d[^\W\d_]*|[_-]\d)?$")
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """The files of one folder that share an extension and the words at both ends of their names."""
+
+    folder: str
+    tag: str
+    extension: str
+    members: list[Item]
+
+    @property
+    def words(self) -> str:
+        return f"{self.folder}/{self.tag}"
+
+
+def series_in(pictures: Iterable[Item]) -> list[Series]:
+    found = []
+    for folder, inside in itertools.groupby(pictures, lambda item: folder_of(item.relative)):
+        items, groups = list(inside), defaultdict(list)
+        ends = [_ends(stem_of(item.relative)) for item in items]
+        counts = Counter(itertools.chain.from_iterable(ends))
+        least = 1 if len(items) <= SMALL_FOLDER else max(2, len(items) // 100)
+        tags = {word for word, count in counts.items() if count >= least or MASK.search(word)}
+        for item, (head, tail) in zip(items, ends, strict=True):
+            groups[head * (head in tags), tail * (tail in tags), extension_of(item.relative)].append(item)
+        found += [Series(folder.lower(), f"{head} {tail}", end, some) for (head, tail, end), some in groups.items()]
+    return found
+
+
+def _ends(stem: str) -> tuple[str, str]:
+    head, tail = _HEAD.match(stem), _TAIL.search(stem[-24:])
+    return head[0] if head else "", tail[0] if tail else ""
+
+
+class Namesakes:
+    """Looks among `pictures` for the images that maps belong to."""
+
+    def __init__(self, pictures: Sequence[Item]) -> None:
+        self.pictures = pictures
+
+    @functools.cached_property
+    def _by_place(self) -> dict[tuple[str, str], list[Item]]:
+        places = defaultdict(list)
+        for item in self.pictures:
+            places[folder_of(item.relative).lower(), stem_of(item.relative)].append(item)
+        return places
+
+    @functools.cached_property
+    def _by_word(self) -> dict[str, list[Item]]:
+        words = defaultdict(list)
+        for item in self.pictures:
+            for word in _words_in(item):
+                words[word].append(item)
+        return words
+
+    @functools.cached_property
+    def _stems(self) -> Counter[str]:
+        return Counter(stem for _, stem in self._by_place)
+
+    def pairs(self, rule: Rule, series: Series, members: Sequence[Item] | None = None) -> list[tuple[Item, Item]]:
+        """Each map that has an image by this rule, with that image."""
+        if (folder := rule.folder(series.folder)) is None or rule.extension not in (None, series.extension):
+            return []
+        return [
+            (item, image)
+            for item in members or series.members
+            if (stem := rule.name(stem_of(item.relative))) is not None
+            for image in self._by_place.get((folder, stem), ())
+            if image is not item
+        ]
+
+    def rules_for(self, series: Series) -> dict[Rule, Item]:
+        """The likeliest first, each with an image that it leads to."""
+        twins = [item for item in series.members if self._stems[stem_of(item.relative)] > 1]
+        tried, own = spread(twins or series.members, TRIED), set(map(id, series.members))
+        guesses = dict.fromkeys(
+            Rule.between(probe.relative, image.relative)
+            for probe in spread(tried, PROBES)
+            for image in self._nearest(probe, own)
+        )
+        found = {rule: dict(self.pairs(rule, series, tried)) for rule in guesses if rule.is_plausible}
+
+        def oddness(rule: Rule) -> tuple[int, bool, int, bool]:
+            """A scene's masks go with that scene's images, so the rule that changes least is best."""
+            partner, changed = next(iter(found[rule].values())), len(WORD.findall(rule.map_words))
+            return _map_words(partner), 2 * len(found[rule]) <= len(tried), changed, not IMAGE.search(rule.image_words)
+
+        rules = sorted((rule for rule in found if len(found[rule]) >= 2 - rule.needs_no_second_pair), key=oddness)
+        return {rule: next(iter(found[rule].values())) for rule in rules[:PARTNERS]}
+
+    def _nearest(self, probe: Item, own: set[int]) -> list[Item]:
+        """Other series' files that share the most with a path, found by its rarest words."""
+        words, found = _words_in(probe), dict[int, Item]()
+        for word in sorted(words, key=lambda word: (len(self._by_word.get(word, ())), word)):
+            sharing = (item for item in self._by_word.get(word, ()) if id(item) not in own)
+            found |= {id(item): item for item in itertools.islice(sharing, COMPARED - len(found))}
+        found = found or {id(item): item for item in self.pictures[:COMPARED] if id(item) not in own}
+        stem, own_words = stem_of(probe.relative), _map_words(probe)
+
+        def distance(item: Item) -> tuple[bool, int, bool, int]:
+            theirs, name = _words_in(item), stem_of(item.relative)
+            extra = " ".join(theirs - words)
+            return (
+                _map_words(item) >= own_words > 0,
+                -len(theirs & words) - (name == stem),
+                not IMAGE.search(extra),
+                len(theirs),
+            )
+
+        return heapq.nsmallest(PARTNERS, found.values(), key=distance)
+
+
+def _words_in(item: Item) -> set[str]:
+    return set(WORD.findall(f"{folder_of(item.relative).lower()}/{stem_of(item.relative)}"))
+
+
+def _map_words(item: Item) -> int:
+    return len(MASK.findall(item.relative)) + len(OTHER_MAP.findall(item.relative))

@@ -1,0 +1,50 @@
+"""One walk over a folder."""
+
+import os
+from pathlib import Path
+
+from cyca.data.images import is_picture
+from cyca.data.layout import Item
+from cyca.errors import CycaError
+
+MAX_DEPTH = 64
+_STRAY_FOLDERS = {"__macosx", "@eadir", "$recycle.bin"}
+
+
+class Tree:
+    """The visible files under `root`, each folder's own before its subfolders'. `without` is not entered."""
+
+    def __init__(self, root: Path, without: Path | None = None, prefix: str = "") -> None:
+        self.pictures: list[Item] = []
+        self.others: list[Item] = []
+        self.unreadable: list[tuple[str, str]] = []
+        self._without = _identity(without) if without is not None and without.is_dir() else None
+        self._visit(str(root), prefix, (_identity(root),))
+
+    def _visit(self, folder: str, prefix: str, above: tuple[tuple[int, int], ...]) -> None:
+        """`above` is the folder's ancestry, which stops loops of links."""
+        if len(above) > MAX_DEPTH:
+            raise CycaError(f"{folder} is nested over {MAX_DEPTH} folders deep. Move the images higher up.")
+        try:
+            with os.scandir(folder) as listing:
+                entries = sorted(listing, key=lambda entry: entry.name)
+        except OSError as error:
+            self.unreadable.append((folder, f"the folder cannot be read: {error.strerror}."))
+            return
+        folders = []
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name.lower() in _STRAY_FOLDERS:
+                continue
+            item = Item(entry.path.removeprefix("./"), prefix + entry.name)
+            if os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir():
+                folders.append(item)
+            else:
+                (self.pictures if is_picture(item.path) else self.others).append(item)
+        for item in folders:
+            if (identity := _identity(item.path)) not in above and identity != self._without:
+                self._visit(item.path, item.relative + "/", (*above, identity))
+
+
+def _identity(path: str | Path) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
