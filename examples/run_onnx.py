@@ -18,9 +18,17 @@ from PIL import Image, ImageOps
 session = onnxruntime.InferenceSession(sys.argv[1])
 metadata = session.get_modelmeta().custom_metadata_map
 
+image = ImageOps.exif_transpose(Image.open(sys.argv[2]))
+colour, deep = metadata["channel_order"] == "RGB", not metadata["values"].startswith("uint8")
+if deep != image.mode.startswith("I") or (deep and colour):
+    sys.exit(f"The model needs {metadata['values']}. Pillow gives 8-bit images, and 16-bit ones only in grey.")
+pixels = np.atleast_3d(image if deep else image.convert("RGB" if colour else "L"))
+
 # Scaling, resizing and padding are inside the graph, so the pixels go in as they are.
-image = ImageOps.exif_transpose(Image.open(sys.argv[2])).convert("RGB" if metadata["channel_order"] == "RGB" else "L")
-result = session.run(None, {"image": np.atleast_3d(image)[None]})[0][0]
+dtype = metadata["values"].partition(",")[0]
+result = session.run(None, {"image": pixels[None].astype(dtype)})[0][0]
+if metadata["kind"] == "generator":
+    result = result.astype(np.uint16 if deep else np.uint8)
 
 if metadata["kind"] == "classifier":
     print(json.loads(metadata["classes"])[result.argmax()], result.max(), sep="\t")

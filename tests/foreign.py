@@ -1,10 +1,15 @@
-"""Generators laid out as junyanz's and CUT's code lay them out, built from plain modules as an independent check."""
+"""Other people's networks, built without cyca as an independent check. Generators have junyanz's and CUT's layout."""
+
+from pathlib import Path
 
 import numpy as np
 import torch
+import torchvision
+from PIL import Image
 from torch import nn
 from torch.nn import functional as F
 
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 NORMS = {"instance": nn.InstanceNorm2d, "batch": nn.BatchNorm2d, "none": nn.Identity}
 
 
@@ -52,7 +57,7 @@ def resnet(blocks=2, width=8, channels=(3, 3), norm="instance", dropout=False, b
             layers += [nn.ConvTranspose2d(2 * n, n, 3, 2, 1, 1, bias=bias)]
         layers += [Norm(n), nn.ReLU()]
     layers += [nn.ReflectionPad2d(3), nn.Conv2d(width, channels[1], 7), nn.Tanh()]
-    return _used(Holder("model", nn.Sequential(*layers)))
+    return used(Holder("model", nn.Sequential(*layers)))
 
 
 def unet(levels=7, width=4, channels=(3, 3), norm="batch", seed=0):
@@ -66,7 +71,7 @@ def unet(levels=7, width=4, channels=(3, 3), norm="batch", seed=0):
         up = [nn.ReLU(), nn.ConvTranspose2d(inner * (2 if child else 1), outer, 4, 2, 1, bias=bias), Norm(outer)]
         child = Holder("model", nn.Sequential(*down, *middle, *up), lambda x, y: torch.cat([x, y], 1))
     first, last = nn.Conv2d(channels[0], width, 4, 2, 1, bias=bias), nn.ConvTranspose2d(2 * width, channels[1], 4, 2, 1)
-    return _used(Holder("model", Holder("model", nn.Sequential(first, child, nn.ReLU(), last, nn.Tanh()))))
+    return used(Holder("model", Holder("model", nn.Sequential(first, child, nn.ReLU(), last, nn.Tanh()))))
 
 
 def as_lenet(state):
@@ -76,7 +81,7 @@ def as_lenet(state):
     return {f"{names[name.split('.')[0]]}.{name.split('.')[1]}": tensor for name, tensor in state.items()}
 
 
-def _used(network):
+def used(network):
     for module in network.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.running_var.uniform_(0.1, 0.4)
@@ -96,3 +101,54 @@ def run(network, pixels, multiple=4):
     x = torch.from_numpy(np.pad(pixels, [*pads, (0, 0)], "reflect") / half - 1).float().permute(2, 0, 1)[None]
     y = network(x.contiguous())[0, :, :height, :width].permute(1, 2, 0)
     return ((y + 1) * half).round().numpy().astype(pixels.dtype)
+
+
+def _remember_statistics(network, x):
+    for module in network.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1
+    network.train()(x)
+    network.eval()
+
+
+def _solved(features, labels, ridge=0.01):
+    """The weights of a last layer that gives these labels."""
+    features, wanted = features.double(), 8 * F.one_hot(labels).double() - 4
+    return torch.linalg.solve(features.T @ features + ridge * torch.eye(features.shape[1]), features.T @ wanted).T
+
+
+@torch.no_grad()
+def classifier(x, labels, pretrained_on=None):
+    """A random ResNet-18 with a head that fits the batch, saved as m.pth."""
+    torch.manual_seed(0)
+    network = torchvision.models.resnet18()
+    network.fc = nn.Identity()
+    _remember_statistics(network, x if pretrained_on is None else pretrained_on)
+    weight = _solved(network(x), labels)
+    network.fc = nn.Linear(512, len(weight))
+    network.fc.load_state_dict({"weight": weight, "bias": torch.zeros(len(weight))})
+    torch.save(network.state_dict(), "m.pth")
+    return network
+
+
+@torch.no_grad()
+def segmenter(name, folder, normalisation=IMAGENET):
+    """A random torchvision segmenter with a last layer that fits a folder of `scenes`, saved as m.pth."""
+    torch.manual_seed(0)
+    network = torchvision.models.get_model(name, num_classes=3, weights_backbone=None, aux_loss=True)
+    images, masks = (
+        torch.tensor(np.stack([Image.open(path) for path in sorted(Path(folder, part).iterdir())]))
+        for part in ("images", "masks")
+    )
+    x = torchvision.transforms.Normalize(*normalisation)(images.permute(0, 3, 1, 2) / 255)
+    for key, weight in network.named_parameters():
+        weight *= 0.1 if key.endswith("bn3.weight") else 1  # or so deep a random network amplifies rounding errors
+    _remember_statistics(network, x)
+    features = F.interpolate(
+        nn.Sequential(*list(network.classifier)[:4])(network.backbone(x)["out"]), masks.shape[1:], mode="bilinear"
+    )
+    pixels = torch.multinomial((masks < 3).flatten() / masks.flatten().bincount()[masks.flatten().long()], 3000, True)
+    weight = _solved(features.permute(0, 2, 3, 1).flatten(0, 2)[pixels], masks.flatten()[pixels].long(), 100)
+    network.classifier[4].load_state_dict({"weight": weight[..., None, None], "bias": torch.zeros(3)})
+    torch.save(network.state_dict(), "m.pth")
+    return network

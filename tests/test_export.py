@@ -112,6 +112,26 @@ def test_help_and_translate_import_little(network):
         assert "click" in imported and not imported & set(heavy)
 
 
+@pytest.mark.parametrize(("stated", "expected"), [(None, "1"), ("0", "0")])
+@pytest.mark.parametrize(
+    "code",
+    ["import cyca.inference.onnx_files", f"import runpy; runpy.run_path({str(ROOT / 'examples/run_onnx.py')!r})"],
+    ids=["cyca", "example"],
+)
+def test_telemetry_is_off_when_onnxruntime_is_imported_unless_the_user_chose(code, stated, expected):
+    """Stand-ins come first on the path, so that the real library is never started with its telemetry on."""
+    write("onnxruntime.py", "import os; print(os.environ.get('ORT_DISABLE_TELEMETRY'), flush=True); os._exit(0)")
+    write("onnx.py", "")
+    environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    environment |= {"ORT_DISABLE_TELEMETRY": stated} if stated else {}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).strip() == expected
+
+
+def test_options_that_do_not_apply_are_refused(network):
+    for option in ("--mean", "0"), ("--windows", "never"), ("--src", save("a.png")):
+        assert option[0] in cyca("export", "--ckpt", "g.pth", "--out", "g.onnx", *option, status=2).stderr
+
+
 def test_translate_keeps_the_users_thread_count(network):
     save("src/a.png")
     script = "import cyca, torch; cyca.translate('src', 'g.pth'); print(torch.get_num_threads())"

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import foreign
 import numpy as np
 import onnxruntime
 import pytest
@@ -13,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from cyca.checkpoints.format import load_own_model
 from cyca.data import sets
 from cyca.nets import windows
 from cyca.nets.models import Preprocessing
@@ -99,6 +101,32 @@ def test_windows_join_without_a_shift(rows, columns, size):
     torch.testing.assert_close(joined, pixels.permute(0, 3, 1, 2) / 255)
 
 
+@pytest.mark.parametrize(
+    ("frame", "image", "whole"),
+    [
+        ((360, 480), (1440, 2560), True),
+        ((360, 480), (2160, 3840), True),
+        ((360, 480), (6000, 8000), True),
+        ((640, 360), (3840, 2160), True),
+        ((360, 480), (1024, 4096), False),
+        ((360, 480), (5000, 5000), False),
+        ((360, 480), (15_000, 20_000), False),
+        ((512, 512), (3000, 4000), False),
+    ],
+)
+def test_a_cameras_frame_is_one_view_at_any_resolution(frame, image, whole):
+    assert (windows.window_counts(*image, frame, "auto") == (1, 1)) == whole
+
+
+def test_the_onnx_file_takes_a_1080p_frame_for_one_view_too(trained):
+    write("m.safetensors", load_own_model(trained).with_card(frame=(120, 160)).to_bytes())
+    cyca("export", "--ckpt", "m.safetensors", "--out", "m.onnx")
+    for part in "images", "masks":
+        frame = Image.open(f"{scenes('src', 1)}/{part}/0.png")
+        save(f"large/{part}/0.png", frame.resize((1920, 1080), Image.NEAREST), compress_level=1)
+    assert min(miou("m.safetensors", "large"), miou("m.onnx", "large")) > 0.8
+
+
 def test_masks_do_not_depend_on_how_many_classes_are_compared_at_once(monkeypatch):
     logits = torch.randn(1, 7, 5, 6)
     monkeypatch.setattr(windows, "FLOATS_AT_ONCE", 1000)
@@ -152,8 +180,8 @@ def test_a_set_that_does_not_fit_is_read_again_and_cached_in_parts(monkeypatch):
 
 @pytest.mark.parametrize("name", ["fcn_resnet50", "deeplabv3_mobilenet_v3_large"])
 def test_torchvision_segmenters_load_and_go_back(name):
-    scenes("src", 3), scenes("tgt", 3, shifted=True)
-    theirs = torchvision.models.get_model(name, num_classes=3, weights_backbone=None, aux_loss=True).eval()
+    scenes("src", 3, (64, 96)), scenes("tgt", 3, (64, 96), shifted=True)
+    theirs = foreign.segmenter(name, "src")
     torch.save({"model": {f"module.{key}": value for key, value in theirs.state_dict().items()}}, "m.pth")
     cyca("predict", "--ckpt", "m.pth", "--src", "src/images/0.png", "--out", "out", "--precision", "float32")
     x = torchvision.transforms.functional.to_tensor(Image.open("src/images/0.png"))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import BaseModel, Field, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_serializer, model_validator
 
 from cyca.checkpoints.foreign_classifiers import classifiers_in
 from cyca.checkpoints.foreign_generators import generator_prefixes, import_generator
@@ -22,7 +22,7 @@ from cyca.nets.pixels import Levels
 from cyca.nets.segmenter import build_segmenter
 from cyca.settings import BatchNormStatistics, parse_range
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest; a file gets the oldest that can describe it, so that earlier releases open it
 MAX_CLASSES = 100_000
 METADATA_KEY = "cyca"
 AUXILIARY = "aux_classifier."  # torchvision's second head, which only its training loss reads
@@ -38,7 +38,7 @@ class Intensities(BaseModel, frozen=True, extra="forbid"):
 
 
 class GeneratorCard(BaseModel, frozen=True, extra="forbid"):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     kind: Literal["generator"] = "generator"
     architecture: GeneratorShape
     preprocessing: Intensities = Intensities()
@@ -55,7 +55,7 @@ class GeneratorCheckpoint:
 
 
 class ModelCard(BaseModel, frozen=True, extra="forbid"):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     kind: Literal["classifier", "segmenter"] = "classifier"
     architecture: Architecture
     preprocessing: Preprocessing
@@ -63,6 +63,10 @@ class ModelCard(BaseModel, frozen=True, extra="forbid"):
     # An imported network is stored under the keys that it came with, so that it loads in its owner's code.
     original_names: dict[str, str] = Field(default_factory=dict)
     recipe: dict[str, Any] = Field(default_factory=dict)
+
+    @field_serializer("format_version")
+    def _version_needed(self, stated: int) -> int:
+        return 1 if self.preprocessing.resizes_plainly else 2
 
 
 class SegmenterCard(ModelCard, frozen=True):
@@ -76,6 +80,8 @@ class SegmenterCard(ModelCard, frozen=True):
     def _check_colours(self) -> SegmenterCard:
         if len(self.colours) != len(self.classes):
             raise ValueError("each class needs one colour")
+        if self.preprocessing.crop:
+            raise ValueError("a segmenter sees the whole image, not a crop")
         return self
 
 

@@ -13,6 +13,7 @@ from cyca.cli.shell import (
     key_option,
     masks_option,
     network_options,
+    options,
     print_facts,
     print_json,
     print_line,
@@ -21,6 +22,16 @@ from cyca.cli.shell import (
     windows_option,
 )
 from cyca.settings import SUFFIXES
+
+resizing_options = options(
+    click.option(
+        "--crop",
+        type=float,
+        metavar="SHARE",
+        help="Your own classifier's centre crop: 0.875 for Resize(256), CenterCrop(224).  [default: the whole image]",
+    ),
+    click.option("--interpolation", type=click.Choice(["bilinear", "bicubic"]), help="How your own model resizes."),
+)
 
 
 @click.command()
@@ -57,10 +68,12 @@ def translate(as_json: bool, **arguments: Any) -> bool:
 @click.option("--ckpt", metavar="FILE", required=True, help="The network to export.")
 @click.option("--out", metavar="FILE", required=True, help="A name ending in .onnx or .safetensors.")
 @click.option("--bare", is_flag=True, help="The network alone: float NCHW, with no scaling or padding.")
+@click.option("--runtime", type=click.Choice(["tensorrt"]), help="Keep to the operators and types that this takes.")
 @click.option("--src", metavar="PATH", help="Labelled images that your own model knows, to find its preprocessing.")
 @masks_option
 @windows_option
 @hint_options
+@resizing_options
 @generator_options
 @common
 def export(as_json: bool, **arguments: Any) -> None:
@@ -106,6 +119,7 @@ def info(path: str, masks: str | None, key: str | None, as_json: bool, **unused:
 @windows_option
 @selection_options
 @hint_options
+@resizing_options
 @network_options
 @common
 def predict(as_json: bool, **arguments: Any) -> bool:
@@ -132,6 +146,7 @@ def predict(as_json: bool, **arguments: Any) -> bool:
 @windows_option
 @selection_options
 @hint_options
+@resizing_options
 @network_options
 @common
 def evaluate(as_json: bool, overwrite: bool, **arguments: Any) -> bool:

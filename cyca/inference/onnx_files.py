@@ -60,6 +60,14 @@ def open_session(model: bytes | Path) -> Any:
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
+def run_session(session: Any, x: Tensor) -> np.ndarray:
+    """A file for TensorRT takes 16-bit pixels as floats."""
+    wanted = session.get_inputs()[0]
+    return session.run(None, {wanted.name: (x.float() if wanted.type == "tensor(float)" else x).contiguous().numpy()})[
+        0
+    ]
+
+
 def largest_difference(model: bytes, graph: nn.Module, examples: Sequence[Tensor]) -> float:
     """Run the file and the module, and refuse a file that is more than a level, or 1e-3 in floats, away.
 
@@ -72,7 +80,7 @@ def largest_difference(model: bytes, graph: nn.Module, examples: Sequence[Tensor
         with torch.no_grad():
             expected = graph(example).numpy()
         try:
-            found = session.run(None, {session.get_inputs()[0].name: example.numpy()})[0]
+            found = run_session(session, example)
         except Exception as error:
             raise CycaError(
                 f"The ONNX file does not run at {shape} ({explain(error)}), so it was not written."

@@ -118,6 +118,8 @@ def model_graph(checkpoint: ModelCheckpoint, bare: bool, windows: Windows = "aut
         )
         values = f"float32: (pixel / white - {list(preprocessing.mean)}) / {list(preprocessing.std)} in, logits out"
         metadata |= {"layout": "NCHW", "values": values, "sizes": f"height {height}, width {width}"}
+        if not preprocessing.resizes_plainly:
+            metadata["resizing"] = str(preprocessing)
         network = _BareSegmenter(model) if isinstance(model, Segmenter) else model.network
         return Graph(network, example, {0: "batch"}, ("input", "logits"), checks, metadata)
     dtype = torch.uint8 if preprocessing.input_range is None else torch.uint16
@@ -130,7 +132,7 @@ def model_graph(checkpoint: ModelCheckpoint, bare: bool, windows: Windows = "aut
         # Traced where there are several windows each way, since one is a special case to the tracer.
         sizes = (2, 3 * high // 2 + 1, 15 * wide // 4), (1, high, wide), (1, high * 2 // 3 + 1, 2 * wide + 3)
         module, output, meaning = _ImageToMask(model, card.frame, windows), "mask", "uint8 class indices"
-        metadata["colours"] = json.dumps(card.colours)
+        metadata |= {"colours": json.dumps(card.colours), "windows": windows}
     example, *checks = (from_signed(signed_examples(channels, *size), levels, dtype) for size in sizes)
     values = "uint{}, {} to {} in, {} out".format(8 * dtype.itemsize, *levels, meaning)
     metadata |= {"layout": "NHWC", "values": values, "sizes": "any"}

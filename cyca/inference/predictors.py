@@ -1,5 +1,6 @@
 """A task model, or its exported file, as the pipeline's network stage."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from cyca.nets.pixels import FULL_RANGE, from_signed, to_signed, with_channels
 from cyca.nets.windows import logits_of, mask_of, window_counts
 from cyca.settings import Windows
 
+log = logging.getLogger(__name__)
 BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**23, "mps": 2**21}
 
 
@@ -80,17 +82,24 @@ class Segmenting(TorchPredictor):
 
     def __init__(self, checkpoint: ModelCheckpoint, device: torch.device, precision: str, windows: Windows) -> None:
         super().__init__(checkpoint, device, precision)
-        self.windows = windows
+        self.windows, self._has_cut = windows, False
 
     @torch.inference_mode()
     def run(self, pixels: Tensor, variant: Any = None, contexts: Any = ()) -> Tensor:
         preprocessing, (_, height, width, _) = self.card.preprocessing, pixels.shape
         at_once = self.batch_size(preprocessing.size, None)
+        counts = window_counts(height, width, self.card.frame, self.windows)
+        if counts != (1, 1) and self.windows == "auto" and not self._has_cut:
+            self._has_cut = True
+            log.info(
+                "Taking a %dx%d image for a mosaic of %dx%d frames. If it is one view, use --windows never.",
+                *(width, height, *self.card.frame[::-1]),
+            )
         logits = logits_of(
             pixels.to(self.device, non_blocking=True),
             lambda x: torch.cat([self.logits(part) for part in x.split(at_once)]),
             preprocessing,
-            window_counts(height, width, self.card.frame, self.windows),
+            counts,
         )
         return mask_of(logits, (height, width))
 
@@ -112,12 +121,15 @@ class OnnxPredictor(Predictor):
         if not isinstance(card, ModelCard) or metadata.get("layout") != "NHWC":
             raise CycaError(f"{path} is a generator or a bare graph. Export a classifier or segmenter, without --bare.")
         self.card, self.device, self.session = card, torch.device("cpu"), open_session(path)
+        self.windows = metadata.get("windows", "auto")
 
     def run(self, pixels: Tensor, variant: Any = None, contexts: Any = ()) -> Tensor:
+        from cyca.inference.onnx_files import run_session
+
         preprocessing = self.card.preprocessing
         dtype = torch.uint8 if preprocessing.input_range is None else torch.uint16
         if pixels.dtype != dtype or pixels.shape[3] != preprocessing.channels:
             levels = preprocessing.input_range or FULL_RANGE[dtype]
             x = to_signed(pixels, levels if pixels.dtype == dtype else FULL_RANGE[pixels.dtype])
             pixels = from_signed(with_channels(x, preprocessing.channels), levels, dtype)
-        return torch.from_numpy(self.session.run(None, {"image": pixels.contiguous().numpy()})[0])
+        return torch.from_numpy(run_session(self.session, pixels))

@@ -4,6 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+# By name, so that timm is not imported. Other subclasses may do anything with their weights.
+_FOLDED = "Conv2d", "Conv2dSame", "BatchNorm2d", "BatchNormAct2d"
+
 
 @torch.no_grad()
 def fold_batch_norms(network: nn.Module, example: Tensor) -> None:
@@ -20,9 +23,7 @@ def fold_batch_norms(network: nn.Module, example: Tensor) -> None:
 
         return module.register_forward_hook(hook)
 
-    hooks = [
-        watch(name, module) for name, module in network.named_modules() if type(module) in (nn.Conv2d, nn.BatchNorm2d)
-    ]
+    hooks = [watch(name, module) for name, module in network.named_modules() if type(module).__name__ in _FOLDED]
     expected = network(example)
     for hook in hooks:
         hook.remove()
@@ -34,7 +35,7 @@ def fold_batch_norms(network: nn.Module, example: Tensor) -> None:
         conv.weight, conv.bias = fuse_conv_bn_weights(
             conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
         )
-        network.set_submodule(name, nn.Identity())
+        network.set_submodule(name, nn.Sequential(*norm.children()))  # timm's holds dropout and an activation
     # Something else may have read a convolution's output, as a skip connection does.
     if undo and not torch.allclose(network(example), expected, rtol=1e-3, atol=1e-3 * float(expected.abs().max())):
         for name, norm, conv, weight, bias in reversed(undo):

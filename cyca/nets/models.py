@@ -1,6 +1,7 @@
 """Task models: a network with its preprocessing, seen as frozen early layers, trained late ones and a head."""
 
-from typing import Annotated, Any
+import math
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import BaseModel, Field, ValidationError, model_validator
@@ -8,19 +9,23 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cyca.errors import UsageError
-from cyca.nets.pixels import FULL_RANGE, Levels, with_channels
+from cyca.nets.pixels import FULL_RANGE, Levels, middle, with_channels
 
 Side = Annotated[int, Field(ge=8, le=4096)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
+MOST_ASPECT = 16  # a longer strip is shortened before it is resized for a crop, or it could fill the memory
 
 
 class Preprocessing(BaseModel, frozen=True, extra="forbid"):
-    """Pixels are scaled to 0..1, resized whole to `size`, and standardised. `mean` has one entry for each channel."""
+    """Pixels are scaled to 0..1, resized to `size`, and standardised. `mean` has one entry for each channel."""
 
     size: tuple[Side, Side]  # height, width
     mean: tuple[Finite, ...]
     std: tuple[Annotated[float, Field(gt=0, allow_inf_nan=False)], ...]
     input_range: Levels | None = None  # of 16-bit files
+    # Format version 2. They are left out at their defaults, so that earlier files and their digests stay as they are.
+    crop: float | None = Field(None, ge=0.25, le=1, exclude_if=lambda crop: crop is None)  # timm's crop_pct
+    interpolation: Literal["bilinear", "bicubic"] = Field("bilinear", exclude_if=lambda name: name == "bilinear")
 
     @model_validator(mode="after")
     def _check_channels(self) -> Preprocessing:
@@ -32,11 +37,31 @@ class Preprocessing(BaseModel, frozen=True, extra="forbid"):
     def channels(self) -> int:
         return len(self.mean)
 
+    @property
+    def resizes_plainly(self) -> bool:
+        return self.crop is None and self.interpolation == "bilinear"
+
+    def __str__(self) -> str:
+        resizing = (
+            f"{self.size[1]}x{self.size[0]}, {self.interpolation}, {f'crop {self.crop}' if self.crop else 'whole'}"
+        )
+        return f"{resizing}, mean {list(self.mean)}, std {list(self.std)}"
+
     def to_unit(self, pixels: Tensor, size: tuple[int, int] | None = None) -> Tensor:
-        """An NHWC uint8 or uint16 batch as NCHW floats from 0 to 1, at the network's size."""
+        """An NHWC uint8 or uint16 batch as NCHW floats from 0 to 1: as the network takes it, or whole at `size`."""
         low, high = (pixels.dtype == torch.uint16 and self.input_range) or FULL_RANGE[pixels.dtype]
         x = with_channels(pixels.float().sub_(low).div_(high - low), self.channels).permute(0, 3, 1, 2)
-        return F.interpolate(x, size or self.size, mode="bilinear", antialias=True)
+        if size or self.crop is None:
+            return self._resized(x, size or self.size)
+        longest = MOST_ASPECT * torch.sym_min(x.shape[2], x.shape[3])
+        x = middle(x, [torch.sym_min(side, longest) for side in x.shape[2:]])
+        (height, width), (high, wide) = x.shape[2:], (math.floor(side / self.crop) for side in self.size)
+        covering = torch.sym_max(high, wide * height // width), torch.sym_max(wide, high * width // height)
+        return middle(self._resized(x, covering), self.size)
+
+    def _resized(self, x: Tensor, size: tuple[Any, Any]) -> Tensor:
+        x = F.interpolate(x, size, mode=self.interpolation, antialias=True)
+        return x.clamp(0, 1) if self.interpolation == "bicubic" else x  # which overshoots
 
 
 def make_preprocessing(channels: int, **fields: Any) -> Preprocessing:

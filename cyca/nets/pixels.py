@@ -52,6 +52,15 @@ def conformed(x: Tensor, channels: int, size: Sequence[int]) -> Tensor:
     return F.interpolate(x, list(size), mode="bilinear", antialias=size[0] < x.shape[2] or size[1] < x.shape[3])
 
 
+def middle(x: Tensor, size: Sequence[Any]) -> Tensor:
+    """The centre of an NCHW batch, where torchvision's CenterCrop takes it. Sizes may be symbolic."""
+    for axis, side in enumerate(size, 2):
+        spare = x.shape[axis] - side
+        start = (spare + spare // 2 % 2) // 2  # half of it, rounded to even
+        x = x.narrow(axis, start, side) if isinstance(start, int) else x.index_select(axis, torch.arange(side) + start)
+    return x
+
+
 def like(x: Tensor, other: Tensor) -> Tensor:
     return conformed(x, other.shape[1], other.shape[2:])
 

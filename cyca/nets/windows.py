@@ -1,7 +1,8 @@
 """A segmenter on images of any size. Inference and the ONNX graph share this, so sizes may be symbolic.
 
-The network only ever sees its own size. An image like the frames that it knows is one window. A much larger or longer
-one is taken for a mosaic at those frames' scale, and is cut into overlapping windows whose middles are joined.
+The network only ever sees its own size. An image like the frames that it knows is one window, and so is any camera
+frame, if those are too. A much larger or longer one is taken for a mosaic at those frames' scale, and is cut into
+overlapping windows whose middles are joined.
 """
 
 from collections.abc import Callable
@@ -16,12 +17,17 @@ from cyca.nets.small import Size
 from cyca.settings import Windows
 
 MOST_AREA, MOST_STRETCH = 13, 2  # of one window, against a known frame
+# Cameras give oblong frames, from 160x120 to about 64 megapixels. Tiles of a larger sheet are nearly always square.
+LEAST_CAMERA_SIDE, MOST_CAMERA_AREA = 120, 2**26
 FLOATS_AT_ONCE = 2**20
 
 
 def window_counts(height: Any, width: Any, frame: Size, windows: Windows) -> tuple[Any, Any]:
     """Windows overlap by a quarter."""
-    excess = torch.sym_max(height * width - MOST_AREA * frame[0] * frame[1], 0)
+    most = MOST_AREA * frame[0] * frame[1]
+    if min(frame) >= LEAST_CAMERA_SIDE and _is_oblong(*frame):
+        most = torch.sym_max(most, MOST_CAMERA_AREA * _is_oblong(height, width))
+    excess = torch.sym_max(height * width - most, 0)
     for one, other in (height * frame[1], width * frame[0]), (width * frame[0], height * frame[1]):
         excess += torch.sym_max(one - MOST_STRETCH * other, 0)
     cut = torch.sym_min(excess, 1) if windows == "auto" else int(windows == "always")
@@ -30,6 +36,12 @@ def window_counts(height: Any, width: Any, frame: Size, windows: Windows) -> tup
         for side, known in zip((height, width), frame, strict=True)
     )
     return rows, columns
+
+
+def _is_oblong(height: Any, width: Any) -> Any:
+    """1 where one side is over six fifths of the other, or else 0."""
+    beyond = 5 * torch.sym_max(height, width) - 6 * torch.sym_min(height, width)
+    return torch.sym_min(torch.sym_max(beyond, 0), 1)
 
 
 def logits_of(

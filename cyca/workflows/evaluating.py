@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from cyca.checkpoints.format import SegmenterCard, kind_of, load_generator
-from cyca.data.labels import class_indices, class_names, labelled_items
+from cyca.data.labels import class_indices, labelled_items
 from cyca.data.layout import Item
 from cyca.data.masks import Masks, has_masks
 from cyca.data.selection import FilesFrom, select
 from cyca.errors import CycaError, UsageError
 from cyca.files import as_path
-from cyca.inference.predictors import OnnxPredictor, Predictor, predictor_for
+from cyca.inference.predictors import Predictor, predictor_for
 from cyca.ranks import Ranks
 from cyca.settings import PathLike, Precision, Shard, Windows, parse_shard
 from cyca.tasks.base import Task, confusion_matrix
@@ -21,7 +21,7 @@ from cyca.tasks.classification import Classification
 from cyca.tasks.segmentation import Segmentation, sampled
 from cyca.workflows.folders import Summary
 from cyca.workflows.judging import judge_generator
-from cyca.workflows.loading import Hints, load_model, load_segmenter
+from cyca.workflows.loading import InferenceHints, exported_model, load_for_scoring, load_segmenter, refuse_unused
 from cyca.workflows.predicting import answers
 
 
@@ -43,14 +43,19 @@ def evaluate(
     range: str | None = None,
     key: str | None = None,
     device: str = "auto",
-    **hints: Unpack[Hints],
+    **hints: Unpack[InferenceHints],
 ) -> dict[str, Any]:
     """Score a model or judge a generator, and return what `--json` prints. `failed` counts unreadable images."""
     part, ranks, ckpt, src = parse_shard(shard), Ranks.join(device), as_path(ckpt), as_path(src)
     layout = select(src, files_from, include, exclude, masks=masks, splits=("val", "test"))
     ignored = list(map(str, ignore))
-    exported, kind = OnnxPredictor(ckpt) if ckpt.suffix.lower() == ".onnx" else None, kind_of(ckpt, hints.get("arch"))
+    exported, kind = None, kind_of(ckpt, hints.get("arch"))
+    if ckpt.suffix.lower() == ".onnx":
+        exported = exported_model(ckpt, windows, precision, range=range, key=key, **hints)
+    if kind != "segmenter":
+        refuse_unused(f"a {kind}", windows=windows, ignore=ignored)
     if kind == "generator":
+        refuse_unused("a generator", **hints)
         if tgt is None:
             raise UsageError(f"{ckpt} is a generator. Name images in the wanted style with --tgt.")
         return judge_generator(
@@ -66,14 +71,10 @@ def evaluate(
         raise UsageError(f"--tgt, --labeler and --weights are for judging a generator, and {ckpt} is none. Drop them.")
     if kind != "segmenter":
         items = labelled_items(layout, src)
-        # These labels may be a target's, so stated preprocessing is taken as it is and not tuned on them.
-        told = hints.get("mean") is not None and hints.get("std") is not None
-        if told and hints.get("classes") is None:
-            hints["classes"] = sorted(class_names(items))
-        predictor = exported or predictor_for(
-            load_model(ckpt, None if told else items, key=key, range=range, **hints), ranks.device, precision
-        )
-        return _score_classes(items, predictor, part, ranks)
+        if exported:
+            return _score_classes(items, [], exported, part, ranks)
+        checkpoint, used = load_for_scoring(ckpt, items, key, range, hints)
+        return _score_classes(items, used, predictor_for(checkpoint, ranks.device, precision), part, ranks)
     if not has_masks(layout):
         raise UsageError(f"--src: {src} has no masks to score a segmenter on. Name a folder with images/ and masks/.")
     truths = Masks([layout])
@@ -87,13 +88,19 @@ def evaluate(
     return _score_masks(truths, predictor, part, ranks)
 
 
-def _score_classes(items: list[Item], predictor: Predictor, part: Shard, ranks: Ranks) -> dict[str, Any]:
+def _score_classes(
+    items: list[Item], used: list[Item], predictor: Predictor, part: Shard, ranks: Ranks
+) -> dict[str, Any]:
+    """The labels of `used` have steered the model's preprocessing, so a score on them would flatter it."""
+    left_out = {item.path for item in used}
+    items = [item for item in items if item.path not in left_out]
     truths = dict(zip(items, class_indices(items, predictor.card.classes), strict=True))
 
     def compare(item: Item, shares: np.ndarray) -> tuple[object, int]:
         return (truths[item], shares.argmax()), 1
 
-    return _score(items, predictor, Classification(), compare, part, ranks)
+    scores = _score(items, predictor, Classification(), compare, part, ranks)
+    return scores | {"left_out": len(used)} if scores and used else scores
 
 
 def _score_masks(masks: Masks, predictor: Predictor, part: Shard, ranks: Ranks) -> dict[str, Any]:

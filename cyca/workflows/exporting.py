@@ -14,14 +14,14 @@ from cyca.checkpoints.format import (
     load_generator,
     read_onnx_metadata,
 )
-from cyca.data.labels import labelled_items
+from cyca.data.labels import labelled_items, listed
 from cyca.data.masks import Masks, has_masks
 from cyca.data.selection import select
 from cyca.devices import choose_device
 from cyca.errors import CycaError, UsageError
 from cyca.files import as_path, check_not_input, check_replaceable, digest_of_bytes, write_whole
 from cyca.settings import BatchNormStatistics, PathLike, Windows
-from cyca.workflows.loading import Hints, load_model, load_segmenter
+from cyca.workflows.loading import InferenceHints, load_model, load_segmenter, refuse_unused
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,7 @@ def export(
     out: PathLike,
     *,
     bare: bool = False,
+    runtime: str | None = None,
     windows: Windows = "auto",
     src: PathLike | None = None,
     masks: PathLike | None = None,
@@ -39,7 +40,7 @@ def export(
     batch_norm: BatchNormStatistics | None = None,
     device: str = "auto",
     overwrite: bool = False,
-    **hints: Unpack[Hints],
+    **hints: Unpack[InferenceHints],
 ) -> dict[str, Any]:
     """Write `out`, a .onnx or .safetensors file, and return what `--json` prints.
 
@@ -49,8 +50,10 @@ def export(
     suffix = out.suffix.lower()
     if suffix not in (".onnx", ".safetensors"):
         raise UsageError(f"--out: {out} must end in .onnx or .safetensors.")
-    if bare and suffix != ".onnx":
-        raise UsageError("--bare is for ONNX files. Drop it, or end --out in .onnx.")
+    if runtime not in (None, "tensorrt"):
+        raise UsageError(f"--runtime: there is no {runtime!r}. Choose tensorrt, or drop the option.")
+    if suffix != ".onnx":
+        refuse_unused("a .safetensors file", bare=bare or None, runtime=runtime, windows=windows)
     choose_device(device)
     check_not_input(out, ckpt)
     checkpoint: GeneratorCheckpoint | ModelCheckpoint
@@ -58,7 +61,12 @@ def export(
         "classifier" if ckpt.suffix.lower() == ".onnx" else kind_of(ckpt, hints.get("arch"))
     )  # whose loader explains the refusal
     layout = None if src is None else select(as_path(src), masks=masks, splits=("train",))
+    if kind != "segmenter" or bare:
+        refuse_unused("a bare graph" if bare else f"a {kind}", windows=windows)
+    if kind != "generator":
+        refuse_unused(f"a {kind}", batch_norm=batch_norm)
     if kind == "generator":
+        refuse_unused("a generator", src=src, **hints)
         checkpoint = load_generator(ckpt, key, batch_norm, range)
     elif kind == "segmenter":
         data = () if layout is None else Masks([layout]) if has_masks(layout) else layout.items
@@ -69,8 +77,10 @@ def export(
     result: dict[str, Any] = {"ckpt": str(ckpt), "out": str(out), "kind": checkpoint.card.kind}
     weights = checkpoint.to_bytes()
     if suffix == ".onnx":
-        source = digest_of_bytes(weights + bytes([bare]) + windows.removeprefix("auto").encode())
-        return result | _export_onnx(checkpoint, source, out, bare, windows, overwrite)
+        # Defaults add nothing, so that an earlier release's export still counts as this one.
+        options = windows.removeprefix("auto") + (runtime or "")
+        source = digest_of_bytes(weights + bytes([bare]) + options.encode())
+        return result | _export_onnx(checkpoint, source, out, bare, windows, runtime, overwrite)
     if out.is_file() and out.read_bytes() == weights:
         log.info("Nothing to do: %s is already this checkpoint.", out)
     else:
@@ -86,11 +96,12 @@ def _export_onnx(
     out: Path,
     bare: bool,
     windows: Windows,
+    runtime: str | None,
     overwrite: bool,
 ) -> dict[str, Any]:
     import onnx
 
-    from cyca.inference import onnx_files, onnx_graphs
+    from cyca.inference import onnx_files, onnx_graphs, tensorrt_graphs
 
     if isinstance(checkpoint, GeneratorCheckpoint):
         graph = onnx_graphs.generator_graph(checkpoint, bare)
@@ -105,7 +116,13 @@ def _export_onnx(
     model = onnx_files.trace(graph.module, graph.example, graph.axes, graph.names)
     card = checkpoint.card
     described = {METADATA_KEY: card.model_dump_json(), "kind": card.kind, "source": source}
-    onnx.helper.set_model_props(model, described | graph.metadata)
+    described |= graph.metadata
+    if runtime:
+        tensorrt_graphs.rewrite(model)
+        if refused := sorted(set(tensorrt_graphs.objections(model))):
+            raise CycaError(f"--runtime: this network needs {listed(refused)}, which TensorRT may not take. Drop it.")
+        described |= {"runtime": runtime, "values": described["values"].replace("uint16", "float32")}
+    onnx.helper.set_model_props(model, described)
     content = model.SerializeToString()
     difference = onnx_files.largest_difference(content, graph.module, graph.checks)
     if os.path.lexists(out) and not overwrite:

@@ -19,7 +19,7 @@ from cyca.data.selection import FilesFrom, select
 from cyca.errors import CycaError, UsageError
 from cyca.files import as_path, digest_of_bytes, digest_of_file
 from cyca.inference.pipeline import Loaded, stream
-from cyca.inference.predictors import OnnxPredictor, Predictor, predictor_for
+from cyca.inference.predictors import Predictor, predictor_for
 from cyca.progress import progress
 from cyca.ranks import Ranks
 from cyca.settings import STANDARD_STREAM, PathLike, Precision, Shard, Windows, parse_shard
@@ -33,7 +33,7 @@ from cyca.workflows.folders import (
     log_summary,
     write_folder,
 )
-from cyca.workflows.loading import Hints, load_model, load_segmenter
+from cyca.workflows.loading import InferenceHints, exported_model, load_model, load_segmenter, refuse_unused
 
 
 def predict(
@@ -54,7 +54,7 @@ def predict(
     device: str = "auto",
     overwrite: bool = False,
     on_record: OnRecord | None = None,
-    **hints: Unpack[Hints],
+    **hints: Unpack[InferenceHints],
 ) -> Summary:
     """Classify images, or write their masks under `out`.
 
@@ -78,11 +78,12 @@ def predict(
     else:
         layout = select(source, files_from, include, exclude, without=target, masks=masks)
     if ckpt.suffix.lower() == ".onnx":
-        predictor: Predictor = OnnxPredictor(ckpt)
+        predictor: Predictor = exported_model(ckpt, windows, precision, range=range, key=key, **hints)
     elif segments:
         checkpoint = load_segmenter(ckpt, layout.items, key=key, range=range, **hints)
         predictor = predictor_for(checkpoint, ranks.device, precision, windows)
     else:
+        refuse_unused("a classifier", windows=windows)
         predictor = predictor_for(load_model(ckpt, None, key=key, range=range, **hints), ranks.device, precision)
     if target is None:
         part = ranks.part_of(part, [item.relative for item in layout.items])
