@@ -1,5 +1,15 @@
 """Failures that a user can mend. Each message names the file or option, and the remedy."""
 
+import re
+
+# PyTorch's allocators, oneDNN, the codecs and ONNX Runtime raise errors that only their words tell apart.
+# "A primitive descriptor" that oneDNN cannot create is an operation that it lacks.
+_NO_MEMORY = re.compile(
+    r"out of memory|not enough memory|insufficient memory|bad_alloc|(can't|cannot|failed to) allocate memory"
+    r"|could not create a primitive(?! descriptor)|can't start new thread",
+    re.IGNORECASE,
+)
+
 
 class CycaError(Exception):
     """An input or a run failed. The command line exits with status 1."""
@@ -14,9 +24,7 @@ class LostRank(CycaError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # PyTorch's allocators, oneDNN and ONNX Runtime raise errors that only their words tell apart.
-    words = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "Failed to allocate memory")
-    return type(error).__name__.endswith("MemoryError") or any(word in str(error) for word in words)
+    return type(error).__name__.endswith("MemoryError") or bool(_NO_MEMORY.search(str(error)))
 
 
 def explain(error: BaseException) -> str:

@@ -9,16 +9,29 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+_SOFT_PAUSE = 1  # omp_pause_soft, which keeps the number of threads
+
+
+def local_processes() -> int:
+    """How many of the job's processes share this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
 
 def cpu_cores() -> int:
     """This process's share of them."""
-    return max((os.process_cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+    return max((os.process_cpu_count() or 1) // local_processes(), 1)
+
+
+@functools.cache
+def _openmp(name: str) -> Callable[[int], object]:
+    """Only once PyTorch has loaded the library."""
+    return getattr(ctypes.CDLL(None), name, lambda _: None)
 
 
 def use_openmp_threads(count: int) -> None:
     """For PyTorch in this thread alone, where `torch.set_num_threads` would reach later threads too."""
     if sys.platform == "linux" and (torch := sys.modules.get("torch")) and torch.get_num_threads() != count:
-        getattr(ctypes.CDLL(None), "omp_set_num_threads", lambda _: None)(count)
+        _openmp("omp_set_num_threads")(count)
 
 
 class Workers(ThreadPoolExecutor):
@@ -41,6 +54,16 @@ class Workers(ThreadPoolExecutor):
 @functools.cache
 def _pool() -> Workers:
     return Workers(min(cpu_cores(), 32))
+
+
+def _before_fork() -> None:
+    """GNU OpenMP's child would wait for its parent's threads. Once they are dismissed, each side starts new ones."""
+    if sys.platform == "linux" and "torch._C" in sys.modules:
+        _openmp("omp_pause_resource_all")(_SOFT_PAUSE)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_pool.cache_clear)
 
 
 def in_threads[Result](function: Callable[[Any], Result], items: Sequence[Any], chunk: int = 1) -> Iterator[Result]:

@@ -1,12 +1,15 @@
 """The one image reader and writer. Errors say what is wrong with a file; callers add its name."""
 
+import contextlib
 import functools
 import importlib
 import logging
 import os
 import re
 import sys
+import threading
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from types import ModuleType
 
@@ -15,7 +18,7 @@ import numpy as np
 from cyca.data.formats import common
 from cyca.data.formats.picture import Picture as Picture
 from cyca.data.formats.picture import rescaled, unreadable
-from cyca.errors import CycaError, explain
+from cyca.errors import CycaError, explain, is_out_of_memory
 from cyca.settings import FORMAT_OF_SUFFIX, MAX_FILE_BYTES, STANDARD_STREAM, PathLike
 
 _UNSUPPORTED = {
@@ -50,7 +53,29 @@ _MODULES = {"tiff": "tiff", "avif": "deep", "jpeg2000": "deep", "jpegxl": "deep"
 # The codecs' remarks about harmless quirks would reach standard error once per file.
 for _library in "imagecodecs", "tifffile":
     logging.getLogger(_library).addHandler(logging.NullHandler())
-warnings.filterwarnings("ignore", module=r"PIL\.")
+_decoding = threading.local()
+
+
+class _WhileDecoding(type):
+    def __subclasscheck__(cls, category: type) -> bool:
+        return getattr(_decoding, "now", False) and issubclass(category, UserWarning | RuntimeWarning)
+
+
+class _CodecRemark(Warning, metaclass=_WhileDecoding):
+    """As a filter's category, it matches what a thread warns of while it decodes for cyca, and nothing else."""
+
+
+# Pillow's remarks are warnings. `catch_warnings` would hide them from every thread, and is not safe in one.
+warnings.filterwarnings("ignore", category=_CodecRemark)
+
+
+@contextlib.contextmanager
+def _without_remarks() -> Iterator[None]:
+    _decoding.now = True
+    try:
+        yield
+    finally:
+        _decoding.now = False
 
 
 def suffix_of(name: str) -> str:
@@ -103,6 +128,7 @@ def read_picture(path: PathLike) -> Picture:
     return decode(read_file(path))
 
 
+@_without_remarks()
 def decode(data: bytes, *, palette_indices: bool = False) -> Picture:
     """Decode a file's bytes. `palette_indices` is for masks, whose values stay as they are stored."""
     if not data:
@@ -115,9 +141,12 @@ def decode(data: bytes, *, palette_indices: bool = False) -> Picture:
     except CycaError, MemoryError:
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise MemoryError from None
         raise CycaError(f"the image is damaged or cut short ({explain(error)}). Copy it again, or remove it.") from None
 
 
+@_without_remarks()
 def checked_size(data: bytes) -> tuple[int, int]:
     """The upright height and width of a whole file. A PNG's checksums vouch for it, in a tenth of the time."""
     if _format_of(data) == "png" and (size := common.verified_png_size(data)):
@@ -127,12 +156,13 @@ def checked_size(data: bytes) -> tuple[int, int]:
 
 
 def check_levels(pixels: np.ndarray, levels: tuple[int, int] | None) -> None:
-    """Refuse 16-bit values that a network would see as black, or as beyond white."""
+    """Refuse 16-bit values that a network would see as too dark, or as beyond white."""
     low, high = int(pixels.min()), int(pixels.max())
-    if levels is None and 0 < high < 4096:
+    if levels is None and 0 < high < 2**14:
+        bits = next(bits for bits in (8, 10, 12, 14) if high < 2**bits)
         raise CycaError(
-            f"its 16-bit values end at {high}, which is nearly black unless the data has fewer bits. "
-            "Say which: --range 0:4095 for 12 bits, or --range 0:65535."
+            f"its 16-bit values end at {high}, which is very dark unless the data has fewer bits. "
+            f"Say which: --range 0:{2**bits - 1} for {bits} bits, or --range 0:65535."
         )
     if levels is not None and (low < levels[0] or high > levels[1]):
         raise CycaError(f"its values, {low} to {high}, leave the range {levels[0]}:{levels[1]}. Widen it with --range.")
@@ -172,6 +202,8 @@ def encode(picture: Picture, kind: str) -> bytes:
     try:
         return _module_for(kind).write(replace(picture, pixels=pixels, alpha=alpha, tags=tags, native=native), kind)
     except (OSError, ValueError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise MemoryError from None
         raise CycaError(
             f"it cannot be written as {kind.upper()} ({explain(error)}). Choose another --format."
         ) from None

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,10 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cyca.data import memory
 from cyca.errors import CycaError, is_out_of_memory
 from cyca.threads import Workers, cpu_cores
 
 BYTES_IN_FLIGHT = 2**28  # on each side of the network
+SHARE_IN_FLIGHT = 1 / 16  # of the memory that is left, where that is less: coding an image takes a few copies of it
+WORKING_COPIES = 3  # of an image's size, at the least, for its result and for encoding that
 WINDOW_BYTES, WINDOW_IMAGES = 2**22, 512  # how far to look for images that can share a batch
 SMALL_IMAGE_BYTES, SMALL_IMAGES_PER_TASK = 2**15, 32
 
@@ -45,29 +48,54 @@ def stream[Job, Context, Outcome](
     jobs: Iterable[Job], stages: Stages[Job, Context, Outcome]
 ) -> Generator[tuple[Job, Outcome | CycaError]]:
     """Each job with its outcome, in the order given."""
-    workers = min(cpu_cores(), 64)
+    workers, in_flight = min(cpu_cores(), 64), int(min(BYTES_IN_FLIGHT, memory.room() * SHARE_IN_FLIGHT))
     pool = Workers(workers)
     finishing: deque[tuple[int, Future]] = deque()
+
+    def oldest() -> Iterator[tuple[Job, Any]]:
+        for job, outcome in finishing.popleft()[1].result():
+            if isinstance(outcome, _OutOfMemory):  # its batch or a large neighbour may be to blame
+                wait([future for _, future in finishing])
+                outcome = _alone(job, stages)
+            yield job, outcome
+
     try:
-        for window in _windows(_load_ahead(iter(jobs), stages, pool, workers)):
-            results = _run_window([loaded for _, loaded in window], stages)
-            size = sum(_size(loaded) for _, loaded in window) // len(window)
-            work = [
-                (job, getattr(loaded, "context", None), result)
-                for (job, loaded), result in zip(window, results, strict=True)
-            ]
-            for start in range(0, len(work), step := _per_task(size)):
-                finishing.append((size * step, pool.submit(_finish, work[start : start + step], stages)))
+        for window in _windows(_load_ahead(iter(jobs), stages, pool, workers, in_flight)):
+            finishing += _start(window, stages, pool)
+            window.clear()  # a large image must not outlive its turn
             while finishing and (
                 finishing[0][1].done()
                 or len(finishing) > 16 * workers
-                or sum(size for size, _ in finishing) > BYTES_IN_FLIGHT
+                or sum(size for size, _ in finishing) > in_flight
             ):
-                yield from finishing.popleft()[1].result()
+                yield from oldest()
         while finishing:
-            yield from finishing.popleft()[1].result()
+            yield from oldest()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+class _OutOfMemory(CycaError):
+    pass
+
+
+def _start(window: list[tuple[Any, Any]], stages: Stages, pool: Workers) -> list[tuple[int, Future]]:
+    """Run the network, and hand the results to threads. Returns each task with the bytes that it holds."""
+    work, size = _run(window, stages), sum(_size(loaded) for _, loaded in window) // len(window)
+    tasks = itertools.batched(work, step := _per_task(size), strict=False)
+    return [(size * step, pool.submit(_finish, task, stages)) for task in tasks]
+
+
+def _run(window: list[tuple[Any, Any]], stages: Stages) -> list[tuple[Any, Any, Any]]:
+    results = _run_window([loaded for _, loaded in window], stages)
+    return [
+        (job, getattr(loaded, "context", None), result) for (job, loaded), result in zip(window, results, strict=True)
+    ]
+
+
+def _alone(job: Any, stages: Stages) -> Any:
+    memory.release()
+    return _finish(_run([(job, _attempt(stages.load, job))], stages), stages)[0][1]
 
 
 def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -78,7 +106,8 @@ def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        return CycaError("out of memory. Free some memory and run the command again, or cut the image into parts.")
+    memory.release()
+    return _OutOfMemory("out of memory. Free some memory and run the command again, or cut the image into parts.")
 
 
 def _size(loaded: Loaded | CycaError) -> int:
@@ -90,7 +119,9 @@ def _per_task(size: int) -> int:
     return SMALL_IMAGES_PER_TASK if 0 < size <= SMALL_IMAGE_BYTES else 1
 
 
-def _load_ahead[Job](jobs: Iterator[Job], stages: Stages, pool: Workers, workers: int) -> Iterator[tuple[Job, Any]]:
+def _load_ahead[Job](
+    jobs: Iterator[Job], stages: Stages, pool: Workers, workers: int, in_flight: int
+) -> Iterator[tuple[Job, Any]]:
     def load(some: list[Job]) -> list[tuple[Job, Any]]:
         return [(job, _attempt(stages.load, job)) for job in some]
 
@@ -104,7 +135,7 @@ def _load_ahead[Job](jobs: Iterator[Job], stages: Stages, pool: Workers, workers
         for job, loaded in loading.popleft().result():
             largest = max(largest, _size(loaded))
             yield job, loaded
-        depth = max(min(BYTES_IN_FLIGHT // max(largest, 1), 2 * workers), 1)
+        depth = max(min(in_flight // max(largest, 1), 2 * workers), 1)
 
 
 def _windows[Job](loads: Iterator[tuple[Job, Any]]) -> Iterator[list[tuple[Job, Any]]]:
@@ -138,6 +169,7 @@ def _run_window(window: Sequence[Loaded | CycaError], stages: Stages) -> list[An
 
 def _launch(batch: list[Loaded], stages: Stages) -> Callable[[int], np.ndarray]:
     images, variant, contexts = [one.pixels for one in batch], batch[0].variant, [one.context for one in batch]
+    memory.require(WORKING_COPIES * sum(image.nbytes for image in images))
     if stages.device.type != "cuda":
         pixels = torch.from_numpy(np.stack(images) if len(images) > 1 else images[0][None])
         return stages.run(pixels, variant, contexts).cpu().numpy().__getitem__
@@ -155,7 +187,7 @@ def _launch(batch: list[Loaded], stages: Stages) -> Callable[[int], np.ndarray]:
     return fetch
 
 
-def _finish[Job](work: list[tuple[Job, Any, Any]], stages: Stages) -> list[tuple[Job, Any]]:
+def _finish[Job](work: Sequence[tuple[Job, Any, Any]], stages: Stages) -> list[tuple[Job, Any]]:
     return [
         (job, fetch if isinstance(fetch, CycaError) else _attempt(stages.finish, job, context, fetch()))
         for job, context, fetch in work

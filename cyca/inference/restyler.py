@@ -1,14 +1,17 @@
 """A generator on its tuned path: pixels in, pixels of the same size out."""
 
+import contextlib
 import functools
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cyca.data import memory
 from cyca.devices import keep_freed_memory
 from cyca.errors import CycaError, is_out_of_memory
 from cyca.inference.fused import Features, FusedOps
@@ -30,6 +33,7 @@ from cyca.settings import MIN_TILE
 log = logging.getLogger(__name__)
 
 CPU_BUDGET = 2_400_000_000  # bytes of feature maps
+SHARE_OF_ROOM = 1 / 3  # for feature maps; the rest is for the images, the band at work and holes in the heap
 AUTOMATIC_TILE = {"cpu": 640, "cuda": 1536, "mps": 1024}
 CACHED_PIXELS = 2**17
 BATCH_PIXELS = {"cpu": 2**16, "cuda": 2**21, "mps": 2**19}
@@ -49,9 +53,8 @@ class Restyler:
         self.generator, self.device, self.precision, self.tile = generator, device, precision, tile
         self._ops = functools.cache(lambda name: FusedOps(generator, device, float_type(name, device), name == "int8"))
         self._holds = functools.cache(self._check)
-        self._budget = CPU_BUDGET
+        self._budget = int(min(CPU_BUDGET, memory.room() * SHARE_OF_ROOM))
         if device.type == "cuda":
-            torch.cuda.set_device(device)
             self._budget = min(torch.cuda.mem_get_info(device)[0] // 2, 8 * 2**30)
         keep_freed_memory()
 
@@ -78,22 +81,49 @@ class Restyler:
         self, pixels: Tensor, precision: str, levels: Range | None = None, out_levels: Range | None = None
     ) -> Tensor:
         """Restyle an NHWC uint8 or uint16 batch. Memory that runs out leads to smaller pieces, never to resizing."""
-        ops, (count, height, width, _) = self._ops(precision), pixels.shape
+        (count, height, width, _), itemsize = pixels.shape, float_type(precision, self.device).itemsize
         levels, out_levels = levels or FULL_RANGE[pixels.dtype], out_levels or FULL_RANGE[pixels.dtype]
-        tiled = self._must_tile(self._padded(height) * self._padded(width), ops.dtype.itemsize)
-        tile, budget = (self.tile or AUTOMATIC_TILE[self.device.type]) if tiled else None, self._budget
+        tile, budget = None, self._budget
+        if self._must_tile(self._padded(height) * self._padded(width), itemsize):
+            tile, budget = self._tiling(itemsize)
         while True:
             try:
-                return self._restyle(ops, pixels.to(self.device, non_blocking=True), levels, out_levels, tile, budget)
-            except (RuntimeError, MemoryError) as error:
+                with self._launching(precision) as ops:
+                    on_device = pixels.to(self.device, non_blocking=True)
+                    return self._restyle(ops, on_device, levels, out_levels, tile, budget)
+            except (RuntimeError, MemoryError, OSError) as error:
                 if not is_out_of_memory(error):
                     raise
+            memory.release()
             if count > 1:
                 return torch.cat([self(half, precision, levels, out_levels) for half in pixels.chunk(2)])
-            tile, budget = (tile or 2 * AUTOMATIC_TILE["cpu"]) // 2, budget // 8
-            if tile < MIN_TILE:
+            if not budget and tile == MIN_TILE:
                 raise CycaError("out of memory, even in the smallest tiles. Free some memory, or try another --device.")
+            tile = max((tile or 2 * AUTOMATIC_TILE["cpu"]) // 2, MIN_TILE)
+            budget = budget // 8 if tile > MIN_TILE else 0
             log.info("Out of memory on a %dx%d image. Trying again with --tile %d.", width, height, tile)
+
+    def _tiling(self, itemsize: int) -> tuple[int, int]:
+        """The side of a tile, and the bytes of maps to keep, now that a large image has taken its room."""
+        budget = self._budget
+        if self.device.type != "cuda":
+            memory.release()
+            budget = int(min(budget, memory.room() * SHARE_OF_ROOM))
+        fitting = math.isqrt(budget // (2 * self.generator.values_per_pixel * itemsize))
+        return self.tile or max(min(AUTOMATIC_TILE[self.device.type], fitting), MIN_TILE), budget
+
+    @contextlib.contextmanager
+    def _launching(self, precision: str) -> Iterator[FusedOps]:
+        """Triton launches on the calling thread's GPU, whichever holds the tensors. And float32 means float32."""
+        on_gpu = self.device.type == "cuda"
+        convolutions: Any = torch.backends.cudnn.conv if on_gpu else torch.backends.mkldnn.conv  # type: ignore[attr-defined]
+        with contextlib.ExitStack() as stack:
+            if on_gpu:
+                stack.enter_context(torch.cuda.device(self.device))
+            if precision == "float32" and convolutions.fp32_precision not in ("ieee", "none"):
+                stack.callback(setattr, convolutions, "fp32_precision", convolutions.fp32_precision)
+                convolutions.fp32_precision = "ieee"
+            yield self._ops(precision)
 
     def _restyle(
         self, ops: FusedOps, pixels: Tensor, levels: Range, out_levels: Range, tile: int | None, budget: int
@@ -102,12 +132,11 @@ class Restyler:
         x = self._input(pixels, levels)
         band = height if tile is None else max(tile * tile // x.shape[2], 16)
         out = pixels.new_empty(count, height, width, self.generator.shape.out_channels)
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # float32 means float32
-            y = self.generator.run(ops if tile is None else TiledOps(ops, x.shape[1], band, budget), x)
-            # The light generator does most of its work here, where a few rows at a time stay in a CPU's cache.
-            few = self.device.type == "cpu" and self.generator.shape.family == "light"
-            for start, stop in bands(height, min(band, max(CACHED_PIXELS // (count * width), 16)) if few else band):
-                out[:, start:stop] = from_signed(y.rows(start, stop)[:, :, :width], out_levels, pixels.dtype)
+        y = self.generator.run(ops if tile is None else TiledOps(ops, x.shape[1], band, budget), x)
+        # The light generator does most of its work here, where a few rows at a time stay in a CPU's cache.
+        few = self.device.type == "cpu" and self.generator.shape.family == "light"
+        for start, stop in bands(height, min(band, max(CACHED_PIXELS // (count * width), 16)) if few else band):
+            out[:, start:stop] = from_signed(y.rows(start, stop)[:, :, :width], out_levels, pixels.dtype)
         return out
 
     def _input(self, pixels: Tensor, levels: Range) -> Features:
@@ -141,9 +170,9 @@ class Restyler:
     def measure(self, precision: str) -> float:
         """The lowest PSNR against the plain float32 network, on a fixed picture and on the job's sample."""
         worst = math.inf
-        with torch.inference_mode():
+        with torch.inference_mode(), self._launching(precision) as ops:
             for probe, reference in self._references:
-                y = self.generator.run(self._ops(precision), self._input(probe.to(self.device), (0, 255)))
+                y = self.generator.run(ops, self._input(probe.to(self.device), (0, 255)))
                 worst = min(worst, psnr(y.rows(0, y.shape[1]).cpu(), reference))
         return worst
 

@@ -16,7 +16,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from cyca.errors import CycaError, explain
+from cyca.errors import CycaError, explain, is_out_of_memory
 from cyca.inference.fused import Features, FusedOps
 
 
@@ -74,6 +74,8 @@ class _OnDisk:
                     os.posix_fallocate(file.fileno(), 0, size)
                 self._mapping = mmap.mmap(file.fileno(), size)
         except OSError as error:
+            if is_out_of_memory(error):
+                raise
             raise CycaError(
                 f"tiling needs {size / 1e9:.1f} GB more in {tempfile.gettempdir()} ({explain(error)}). "
                 "Set TMPDIR to a folder with room."

@@ -268,7 +268,7 @@ def _as_sample(picture: Picture) -> np.ndarray | None:
 
 def _first_readable(items: list[Item]) -> np.ndarray | None:
     for item in items[:4]:
-        with contextlib.suppress(CycaError):
+        with contextlib.suppress(CycaError, MemoryError):
             if (sample := _as_sample(read_picture(item.path))) is not None:
                 return sample
     return None

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import struct
+import threading
 import zlib
 from dataclasses import replace
 from typing import Any
@@ -11,9 +12,10 @@ import imagecodecs
 import numpy as np
 from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
-from cyca.data.formats.picture import QUALITY, Picture, check_size, check_still, picture_of
+from cyca.data.formats.picture import QUALITY, Picture, check_size, check_still, picture_of, unreadable
+from cyca.settings import MAX_SIDE
 
-# Opening through these classes skips Pillow's process-wide pixel limit, which is lower than ours.
+_ONE_AT_A_TIME = threading.Lock()
 _READERS: dict[str, Any] = {
     "png": PngImagePlugin.PngImageFile,
     "jpeg": JpegImagePlugin.JpegImageFile,
@@ -28,7 +30,7 @@ def read(data: bytes, kind: str, as_stored: bool) -> Picture:
     if kind == "png" and data[37:41] == b"IDAT" and data[24] >= 8 and not data[28] and b"eXIf" not in data:
         check_size(*struct.unpack(">II", data[16:24]))
         return picture_of(imagecodecs.png_decode(data), kind)
-    image = _READERS[kind](io.BytesIO(data))
+    image = _opened(data, kind)
     check_size(*image.size)
     check_still(getattr(image, "n_frames", 1))
     palette = None
@@ -50,6 +52,23 @@ def read(data: bytes, kind: str, as_stored: bool) -> Picture:
         tags={name: image.info[name] for name in ("dpi", "icc_profile") if image.info.get(name)},
         palette=palette,
     )
+
+
+def _opened(data: bytes, kind: str) -> Any:
+    try:
+        return _READERS[kind](io.BytesIO(data))
+    except Image.DecompressionBombError:
+        # Pillow's process-wide limit is lower than ours, which is checked next. It is lifted for this header alone.
+        with _ONE_AT_A_TIME:
+            limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_SIDE**2
+            try:
+                return _READERS[kind](io.BytesIO(data))
+            finally:
+                Image.MAX_IMAGE_PIXELS = limit
+    except SyntaxError as error:
+        if "-bit layers" in str(error):
+            raise unreadable("it is a JPEG of more than 8 bits", "Convert it to 16-bit PNG or TIFF") from None
+        raise
 
 
 def verified_png_size(data: bytes) -> tuple[int, int] | None:

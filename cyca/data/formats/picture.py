@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from cyca.data import memory
 from cyca.errors import CycaError
 from cyca.settings import MAX_PIXELS, MAX_SIDE
 
 QUALITY = 95
+DECODING_BYTES = 8  # for each pixel, at the peak: the codec's image and the array made of it
 LEAVE_OUT = "or leave it out with --exclude."
 
 
@@ -61,6 +63,7 @@ def check_size(width: int, height: int) -> None:
             f"{width}x{height} is over the limit of {MAX_PIXELS // 10**6} megapixels and {MAX_SIDE} pixels a side. "
             "Cut the image into parts."
         )
+    memory.require(DECODING_BYTES * width * height)
 
 
 def check_still(frames: int) -> None:

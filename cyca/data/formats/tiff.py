@@ -26,7 +26,7 @@ def read(data: bytes, kind: str, as_stored: bool) -> Picture:
         if page.imagedepth > 1 or len(others) > len(masks):
             raise unreadable("it is a multi-page TIFF", "Save each page as a file")
         _check_readable(page)
-        planes, palette = _colours(page, _planes(page, len(data)), as_stored)
+        planes, palette = _colours(page, _unsigned(_planes(page, len(data)), as_stored), as_stored)
         orientation, native = int(page.tags.valueof("Orientation", 1)), _native(page, planes)
         if masks:
             native["valid"] = upright(_planes(masks[0], len(data))[..., 0] != 0, orientation)
@@ -54,8 +54,6 @@ def _check_readable(page: TiffPage) -> None:
     alpha = (any(page.extrasamples[-1:]) or page.photometric == PHOTOMETRIC.RGB) and count == bands + 1
     if count != bands + alpha:
         raise unreadable(f"it is a TIFF of {count} bands, and cyca reads grey or RGB", "Save one or three of its bands")
-    if page.dtype not in (np.uint8, np.uint16, np.bool_):
-        raise unreadable(f"it is a TIFF of {page.dtype} values", "Convert them to uint8 or uint16")
     if page.compression not in tifffile.TIFF.DECOMPRESSORS:
         name = getattr(page.compression, "name", page.compression)
         raise unreadable(f"cyca does not read TIFF's compression {name}", "Save it with deflate or LZW")
@@ -68,15 +66,25 @@ def _planes(page: TiffPage, file_size: int) -> np.ndarray:
     return np.moveaxis(planes, 0, -1) if page.axes.startswith("S") else np.atleast_3d(planes)
 
 
+def _unsigned(planes: np.ndarray, as_stored: bool) -> np.ndarray:
+    """Annotation tools save label maps in whatever type they computed with."""
+    if planes.dtype in (np.uint8, np.uint16, np.bool_):
+        return planes.astype(np.uint8) if planes.dtype == np.bool_ else planes
+    if as_stored and planes.dtype.kind in "iuf" and 0 <= planes.min() <= planes.max() <= 65535:
+        labels = planes.astype(np.min_scalar_type(int(planes.max())))
+        if np.array_equal(labels, planes):
+            return labels
+    raise unreadable(f"it is a TIFF of {planes.dtype} values", "Convert them to uint8 or uint16")
+
+
 def _colours(page: TiffPage, planes: np.ndarray, as_stored: bool) -> tuple[np.ndarray, np.ndarray | None]:
     """Grey or RGB planes, or else indices with their palette."""
-    planes = planes.astype(np.uint8) if planes.dtype == np.bool_ else planes
     if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None:
         palette = (page.colormap.T >> (8 if page.colormap.max() > 255 else 0)).astype(np.uint8)
         if as_stored:
             return planes, palette
         return np.dstack([palette[planes[..., 0]], planes[..., 1:].astype(np.uint8)]), None
-    white = 2**page.bitspersample - 1
+    white = min(2**page.bitspersample - 1, np.iinfo(planes.dtype).max)
     if white < 255:
         planes, white = rescaled(planes, white, 255), 255
     if page.photometric == PHOTOMETRIC.MINISWHITE:

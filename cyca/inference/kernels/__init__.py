@@ -8,6 +8,8 @@ import functools
 import importlib
 import logging
 import os
+import platform
+import sys
 from types import ModuleType
 
 import torch
@@ -27,9 +29,13 @@ def _fused_if_working(device: torch.device) -> ModuleType:
     try:
         fused = importlib.import_module(f"{__name__}.{device.type}")
         fused.row_moments(torch.zeros(1, 1, 1, 64, device=device))
-    except ImportError:
-        return plain
-    except Exception as error:  # such as Triton without a C compiler
-        log.info("Using plain kernels, because the fused ones do not run here: %s", explain(error))
+    except Exception as error:  # such as Triton without a C compiler, or Numba with too new a NumPy
+        expected = sys.platform == "linux" and (device.type == "cuda" or platform.machine() == "x86_64")
+        if expected or not isinstance(error, ModuleNotFoundError):
+            log.warning(
+                "Using the slower plain kernels, because the fused ones do not run here: %s. Install cyca again, or "
+                "set CYCA_KERNELS=plain to do without them.",
+                explain(error).rstrip("."),
+            )
         return plain
     return fused

@@ -1,5 +1,9 @@
 """The kernels of `plain`, fused with Numba. Numba has no bfloat16, so it travels as its uint16 bits."""
 
+import multiprocessing
+import os
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numba
@@ -21,6 +25,40 @@ _OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "fastmath": {"contract
 # Numba computes tanh and exp one value at a time, so the gains come from a table. They are flat beyond its ends.
 _GAIN_REACH, _GAIN_STEPS = 3, 1024  # steps for each unit
 _GAINS = detail_gains(torch.arange(2 * _GAIN_REACH * _GAIN_STEPS + 2, device="cpu") / _GAIN_STEPS - _GAIN_REACH).numpy()
+
+
+def _start_threads() -> None:
+    threads, start_method = torch.get_num_threads(), multiprocessing.get_start_method(allow_none=True)
+    numba.get_num_threads()
+    # That set OpenMP to every core, and settled a start method that the calling program may yet want to choose.
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
+    multiprocessing.set_start_method(start_method, force=True)
+
+
+_start_threads()
+_FIRST_PROCESS = os.getpid()
+
+
+def _parallel(**options: Any) -> Callable[[Any], Callable[..., None]]:
+    """Compile for PyTorch's threads. Numba ends a forked child that uses them, so that runs a serial twin."""
+
+    def compiled(function: Any) -> Callable[..., None]:
+        twin = FunctionType(function.__code__, function.__globals__)
+        twin.__qualname__ += "_serial"  # Numba's cache goes by the name
+        serial = numba.njit(**_OPTIONS, **options)(twin)
+        parallel = numba.njit(parallel=True, **_OPTIONS, **options)(function)
+
+        def run(*arguments: Any) -> None:
+            if os.getpid() != _FIRST_PROCESS:
+                serial(*arguments)
+                return
+            numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+            parallel(*arguments)
+
+        return run
+
+    return compiled
 
 
 def _load(value: Any) -> Any:
@@ -88,7 +126,7 @@ def _moments_of_row(row: Any, moments: Any) -> None:
         total[c], low[c], high[c] = mean + centre, low[c] + centre, high[c] + centre
 
 
-@numba.njit(parallel=True, error_model="numpy", **_OPTIONS)
+@_parallel(error_model="numpy")
 def _moments_of_rows(rows: Any, moments: Any) -> None:
     for index in numba.prange(len(rows)):
         _moments_of_row(rows[index], moments[index])
@@ -116,13 +154,13 @@ def _activate_row(index: int, x: Any, affine: Any, slope: Any, out: Any, channel
             target[column, first + c] = _stored(y, out)
 
 
-@numba.njit(parallel=True, **_OPTIONS)
+@_parallel()
 def _activate_rows(x: Any, affine: Any, slope: Any, out: Any, channel: int, skip: Any) -> None:
     for index in numba.prange(out.shape[0] * out.shape[1]):
         _activate_row(np.int64(index), x, affine, slope, out, channel, skip)
 
 
-@numba.njit(parallel=True, **_OPTIONS)
+@_parallel()
 def _widen(cells: Any, wide: Any, factor: int) -> None:
     """Bilinearly, from rows of cells. Half a cell is left over at each end."""
     _, width, channels = cells.shape
@@ -154,7 +192,7 @@ def _add_detail(total: Any, detail: Any, upper: Any, lower: Any, share: Any, gai
         total[w] += detail[w] * (gains[step] + (place - np.float32(step)) * (gains[step + np.uint32(1)] - gains[step]))
 
 
-@numba.njit(parallel=True, **_OPTIONS)
+@_parallel()
 def _repaint_rows(x: Any, luma: Any, detail: Any, above: int, wide: Any, places: Any, gains: Any, out: Any) -> None:
     count, channels, height, width = out.shape
     inputs, left = x.shape[1], (wide.shape[3] - width) // 2
@@ -182,15 +220,7 @@ def _array(x: Tensor) -> np.ndarray:
     return (x.view(torch.uint16) if x.dtype == torch.bfloat16 else x).numpy()
 
 
-def _use_torch_threads() -> None:
-    threads = torch.get_num_threads()
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
-    if torch.get_num_threads() != threads:  # starting Numba's pool sets OpenMP to every core
-        torch.set_num_threads(threads)
-
-
 def row_moments(x: Tensor) -> Tensor:
-    _use_torch_threads()
     moments = torch.empty(*x.shape[:2], 4, x.shape[3])
     _moments_of_rows(_array(x.flatten(0, 1)), moments.flatten(0, 1).numpy())
     return moments
@@ -199,13 +229,11 @@ def row_moments(x: Tensor) -> Tensor:
 def activate(
     x: Tensor, affine: Tensor, slope: float, out: Tensor, channel: int = 0, skip: Tensor | None = None
 ) -> None:
-    _use_torch_threads()
     added = None if skip is None else _array(skip)
     _activate_rows(_array(x), affine.numpy(), np.float32(slope), _array(out), channel, added)
 
 
 def repaint(x: Tensor, above: int, recipes: Tensor, places: Tensor, channels: int) -> Tensor:
-    _use_torch_threads()
     (count, rows, cells, entries), width = recipes.shape, x.shape[3]
     wide, out = (
         torch.empty(count, rows, entries, width + width // cells),

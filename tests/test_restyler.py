@@ -1,0 +1,39 @@
+"""The tuned path inside someone else's program."""
+
+import functools
+import importlib
+import platform
+import sys
+
+import pytest
+import torch
+from helpers import cyca, save
+
+from cyca.inference import kernels
+
+TRANSLATE = "translate", "--src", "a.png", "--ckpt", "g.pth", "--precision", "float32"
+
+
+def test_the_calling_programs_precision_is_left_as_it_was(network, monkeypatch, request):
+    save("a.png")
+    for backend, precision in (torch.backends.cudnn.conv, "ieee"), (torch.backends.mkldnn.conv, "bf16"):
+        request.addfinalizer(functools.partial(setattr, backend, "fp32_precision", backend.fp32_precision))
+        backend.fp32_precision = precision
+    convolve, seen = torch.nn.functional.conv2d, set()
+
+    def watched(*arguments, **options):
+        seen.add(torch.backends.mkldnn.conv.fp32_precision)
+        return convolve(*arguments, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "conv2d", watched)
+    cyca(*TRANSLATE, "--device", "cpu")
+    assert seen == {"ieee"} and torch.backends.mkldnn.conv.fp32_precision == "bf16"
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="no fused kernels here")
+def test_kernels_that_do_not_load_are_announced(network, monkeypatch):
+    save("a.png")
+    importlib.import_module("cyca.inference.kernels.cpu")
+    monkeypatch.setitem(sys.modules, "cyca.inference.kernels.cpu", None)
+    monkeypatch.setattr(kernels, "_fused_if_working", kernels._fused_if_working.__wrapped__)
+    assert "slower plain kernels" in cyca(*TRANSLATE, "--device", "cpu", "--quiet").stderr
