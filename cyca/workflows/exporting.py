@@ -47,13 +47,7 @@ def export(
     `src` and `hints` settle what someone else's model does not say of itself.
     """
     ckpt, out = as_path(ckpt), as_path(out)
-    suffix = out.suffix.lower()
-    if suffix not in (".onnx", ".safetensors"):
-        raise UsageError(f"--out: {out} must end in .onnx or .safetensors.")
-    if runtime not in (None, "tensorrt"):
-        raise UsageError(f"--runtime: there is no {runtime!r}. Choose tensorrt, or drop the option.")
-    if suffix != ".onnx":
-        refuse_unused("a .safetensors file", bare=bare or None, runtime=runtime, windows=windows)
+    _check_options(out, bare, runtime, windows)
     choose_device(device)
     check_not_input(out, ckpt)
     checkpoint: GeneratorCheckpoint | ModelCheckpoint
@@ -76,18 +70,34 @@ def export(
         checkpoint = load_model(ckpt, known, key=key, range=range, **hints)
     result: dict[str, Any] = {"ckpt": str(ckpt), "out": str(out), "kind": checkpoint.card.kind}
     weights = checkpoint.to_bytes()
-    if suffix == ".onnx":
+    if out.suffix.lower() == ".onnx":
         # Defaults add nothing, so that an earlier release's export still counts as this one.
         options = windows.removeprefix("auto") + (runtime or "")
         source = digest_of_bytes(weights + bytes([bare]) + options.encode())
         return result | _export_onnx(checkpoint, source, out, bare, windows, runtime, overwrite)
+    _export_weights(checkpoint, weights, out, overwrite)
+    return result
+
+
+def _check_options(out: Path, bare: bool, runtime: str | None, windows: Windows) -> None:
+    suffix = out.suffix.lower()
+    if suffix not in (".onnx", ".safetensors"):
+        raise UsageError(f"--out: {out} must end in .onnx or .safetensors.")
+    if runtime not in (None, "tensorrt"):
+        raise UsageError(f"--runtime: there is no {runtime!r}. Choose tensorrt, or drop the option.")
+    if suffix != ".onnx":
+        refuse_unused("a .safetensors file", bare=bare or None, runtime=runtime, windows=windows)
+
+
+def _export_weights(
+    checkpoint: GeneratorCheckpoint | ModelCheckpoint, weights: bytes, out: Path, overwrite: bool
+) -> None:
     if out.is_file() and out.read_bytes() == weights:
         log.info("Nothing to do: %s is already this checkpoint.", out)
     else:
         check_replaceable(out, overwrite)
         write_whole(out, weights)
         log.info("Wrote %s: %s.", out, checkpoint.card.architecture)
-    return result
 
 
 def _export_onnx(

@@ -59,7 +59,7 @@ def judge_generator(
     ranks: Ranks,
     precision: str,
 ) -> dict[str, Any]:
-    from cyca.inference.style_distance import Styles, kernel_distance
+    from cyca.inference.style_distance import Styles
     from cyca.methods.translation_checks import structure_kept
 
     sources, targets = (items[:: max(-(-len(items) // MOST_JUDGED), 1)] for items in (sources, targets))
@@ -74,12 +74,6 @@ def judge_generator(
     items = [*targets, *sources]
     own = ranks.part_of(Shard(0, 1), [item.relative for item in items]).of(range(len(items)))
 
-    def read(index: int) -> np.ndarray | CycaError:
-        try:
-            return read_picture(items[index].path).pixels
-        except CycaError as error:
-            return error
-
     def figures_of(pixels: np.ndarray) -> dict[str, Any]:
         if deep := pixels.dtype == np.uint16:
             check_levels(pixels, levels)
@@ -92,7 +86,7 @@ def judge_generator(
 
     judged: dict[int, dict[str, Any]] = {}
     with progress("Judging", len(own)) as advance:
-        for index, pixels in zip(own, in_threads(read, own), strict=True):
+        for index, pixels in zip(own, in_threads(_read, [items[index] for index in own]), strict=True):
             advance(len(judged))
             if isinstance(pixels, CycaError):
                 failures.fail(items[index].path, pixels, lambda record: None)
@@ -101,8 +95,19 @@ def judge_generator(
             else:
                 judged[index] = figures_of(pixels)
     judged, failures = dict(ChainMap(*ranks.gather(judged))), failures.merged(ranks)
-    if not ranks.leads:
-        return {}
+    return _scores(judged) | {"failed": len(failures.failed)} if ranks.leads else {}
+
+
+def _read(item: Item) -> np.ndarray | CycaError:
+    try:
+        return read_picture(item.path).pixels
+    except CycaError as error:
+        return error
+
+
+def _scores(judged: dict[int, dict[str, Any]]) -> dict[str, Any]:
+    from cyca.inference.style_distance import kernel_distance
+
     found: dict[str, list[Any]] = defaultdict(list)
     for index in sorted(judged):
         for name, value in judged[index].items():
@@ -116,7 +121,6 @@ def judge_generator(
         },
         **{name: float(np.mean(found[name])) if found[name] else None for name in ("structure_kept", "labels_kept")},
         "images": len(found["before"]),
-        "failed": len(failures.failed),
     }
 
 

@@ -77,14 +77,7 @@ def predict(
         layout = Layout("images", Path(), [Item(STANDARD_STREAM, STANDARD_STREAM)])
     else:
         layout = select(source, files_from, include, exclude, without=target, masks=masks)
-    if ckpt.suffix.lower() == ".onnx":
-        predictor: Predictor = exported_model(ckpt, windows, precision, range=range, key=key, **hints)
-    elif segments:
-        checkpoint = load_segmenter(ckpt, layout.items, key=key, range=range, **hints)
-        predictor = predictor_for(checkpoint, ranks.device, precision, windows)
-    else:
-        refuse_unused("a classifier", windows=windows)
-        predictor = predictor_for(load_model(ckpt, None, key=key, range=range, **hints), ranks.device, precision)
+    predictor = _predictor(ckpt, segments, layout.items, ranks, precision, windows, range=range, key=key, **hints)
     if target is None:
         part = ranks.part_of(part, [item.relative for item in layout.items])
         summary = _classify(layout, part, predictor, on_record).merged(ranks)
@@ -107,6 +100,17 @@ def predict(
         log_summary(summary)
     summary.records, summary.seconds = records, time.monotonic() - start
     return summary
+
+
+def _predictor(
+    ckpt: Path, segments: bool, items: Sequence[Item], ranks: Ranks, precision: str, windows: Windows, **options: Any
+) -> Predictor:
+    if ckpt.suffix.lower() == ".onnx":
+        return exported_model(ckpt, windows, precision, **options)
+    if segments:
+        return predictor_for(load_segmenter(ckpt, items, **options), ranks.device, precision, windows)
+    refuse_unused("a classifier", windows=windows)
+    return predictor_for(load_model(ckpt, None, **options), ranks.device, precision)
 
 
 def _classify(layout: Layout, part: Shard, predictor: Predictor, on_record: OnRecord) -> Summary:
