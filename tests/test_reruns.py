@@ -82,6 +82,26 @@ def test_parts_add_up_to_the_whole_list_with_its_current_labels():
     assert Path("out/list.txt").read_text() == text and files("out") == [*PETS, "list.txt"]
 
 
+def test_a_metadata_file_names_the_outputs_of_all_parts():
+    draw(["a.png", "b.png"])
+    write("src/metadata.csv", "file_name,label\na.png,cat\nb.png,dog\n")
+    for part in "b.png", "a.png":
+        translate("--include", part, "--format", "jpg")
+    assert Path("out/metadata.csv").read_text() == "file_name,label\na.jpg,cat\nb.jpg,dog\n"
+    translate("--include", "a.png", "--format", "bmp", "--overwrite")
+    assert Path("out/metadata.csv").read_text() == "file_name,label\na.bmp,cat\nb.jpg,dog\n"
+
+
+def test_a_deleted_annotation_leaves_its_image():
+    draw(["cat/0.png", "dog/0.png"])
+    write("src/cat/0.xml", "<cat/>"), write("src/dog/0.xml", "<dog/>")
+    translate()
+    for name in "cat/0.xml", "dog/0.xml", "dog/0.png":
+        Path("src", name).unlink()
+    translate()
+    assert files("out") == ["cat/0.png", "dog/0.png", "dog/0.xml"]
+
+
 def test_augments_list_keeps_every_copy_and_a_changed_label_is_redone():
     names = files(bars("src", 4))
     augment("--copies", 2, src=listed(names))

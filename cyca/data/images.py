@@ -88,10 +88,6 @@ def has_picture_suffix(name: str) -> bool:
     return suffix in FORMAT_OF_SUFFIX or suffix in _UNSUPPORTED_SUFFIXES
 
 
-def is_video(name: str) -> bool:
-    return _UNSUPPORTED_SUFFIXES.get(suffix_of(name)) == "video"
-
-
 def is_picture(path: str) -> bool:
     """Whether a file is meant as a picture, be it one that cyca can read or not."""
     if has_picture_suffix(path):

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cyca.data.layout import Item
+from cyca.data.discovery.annotations import image_stem
+from cyca.data.layout import Item, Layout, folder_of
 from cyca.data.outputs import OutputFolder, Source, State, source_stamp
 
 Record = dict[str, object]
@@ -50,26 +51,24 @@ def names_under(root: Path) -> Callable[[str], str]:
     return lambda path: os.path.normpath(os.path.join(here, path)).removeprefix(prefix)
 
 
-def note_sources(root: Path, jobs: Sequence[Job], extras: Sequence[Job]) -> None:
-    """An annotation belongs to the image that it is the mask of, or else to the one of its name."""
-    real, name_of = os.path.realpath(root), names_under(root)
-    images = {job.item.path: name_of(job.item.path) for job in jobs}
-    masked = {job.item.mask: images[job.item.path] for job in jobs if job.item.mask}
-    namesakes: dict[str, str | None] = {}
-    for name in images.values() if extras else ():
-        for stem in {os.path.splitext(name)[0], _stem(name)}:
-            namesakes[stem] = None if stem in namesakes else name
+def note_sources(layout: Layout, jobs: Sequence[Job], extras: Sequence[Job]) -> None:
+    """A mask belongs to its image, and another annotation to the image of its name: beside it, or else the only one."""
+    real, name_of = os.path.realpath(layout.root), names_under(layout.root)
+    images = {job.item.path: job.item for job in jobs}
+    owners = layout.owners | {item.mask: path for path, item in images.items() if item.mask}
+    namesakes: dict[object, str | None] = {}
+    for path, item in images.items() if extras else ():
+        for key in _keys(item):
+            namesakes[key] = None if key in namesakes else path
     for job in with_more([*jobs, *extras]):
-        if job.item.path in images:
-            job.source = Source(real, images[job.item.path])
-        else:
-            name = name_of(job.item.path)
-            namesake = namesakes.get(os.path.splitext(name)[0]) or namesakes.get(_stem(name))
-            job.source = Source(real, name, masked.get(job.item.path, namesake))
+        path, owner = job.item.path, None
+        if path not in images:
+            owner = owners.get(path) or next(filter(None, map(namesakes.get, _keys(job.item))), None)
+        job.source = Source(real, name_of(path), owner and name_of(owner))
 
 
-def _stem(name: str) -> str:
-    return os.path.splitext(os.path.basename(name))[0]
+def _keys(item: Item) -> tuple[object, object]:
+    return (folder_of(item.relative), stem := image_stem(item.relative)), stem
 
 
 def refuse_clashes(jobs: Iterable[Job]) -> None:

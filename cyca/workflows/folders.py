@@ -86,7 +86,7 @@ def write_folder(
     extras = [Job(item, item.relative, COPIED) for item in carried]
     extras += [Job(item, item.relative, digest_of_bytes(content), content=content) for item, content in made]
     refuse_clashes(with_more([*jobs, *extras]))
-    note_sources(layout.root, jobs, extras)
+    note_sources(layout, jobs, extras)
     leftovers = Leftovers(outputs, layout, jobs, extras)
     shard = ranks.part_of(shard, [job.target for job in jobs])
     jobs, extras = shard.of(jobs), list(shard.of(extras))

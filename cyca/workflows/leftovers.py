@@ -34,13 +34,29 @@ class Leftovers:
 
     def revise_made_files(self) -> None:
         """These speak for the whole folder, and not only for this run's part of it."""
-        table = self.layout.table
-        for job in self.jobs.values():
-            if job.content is not None and table is not None and job.item.path == str(table.file):
-                job.content = self._whole_table(table) or job.content
-                job.settings = digest_of_bytes(job.content)
-            elif job.content is not None:
-                self._check_still_described(job.target, job.settings)
+        made = {job.item.path: job for job in self.jobs.values() if job.content is not None}
+        tables = self._tables() if made else {}
+        for path in made.keys() - tables.keys():
+            self._check_still_described(made[path].target, made[path].settings)
+        outputs = self._outputs_of([name for _, rows in tables.values() for _, name in rows]) if tables else {}
+        for path in made.keys() & tables.keys() if outputs else ():
+            (table, rows), job = tables[path], made[path]
+            lines = sorted((turn, row, out) for row, name in rows for turn, out in enumerate(outputs.get(name, ())))
+            job.content = table.with_paths((row, out) for _, row, out in lines)
+            job.settings = digest_of_bytes(job.content)
+
+    def _tables(self) -> dict[str, tuple[Table, list[tuple[int, str]]]]:
+        """Each of the source's, with the names of its rows' images."""
+        name_of = names_under(self.layout.root)
+        if table := self.layout.table:
+            root = str(table.root())
+            return {
+                str(table.file): (table, list(enumerate(name_of(os.path.join(root, one)) for one in table.paths())))
+            }
+        return {
+            file.path: (inner, [(row, name_of(path)) for path, row in rows.items()])
+            for file, inner, rows in self.layout.inner_tables
+        }
 
     def _check_still_described(self, name: str, settings: str) -> None:
         """Even --overwrite may change a class list only along with all the masks."""
@@ -57,28 +73,21 @@ class Leftovers:
                     f"run, so a new {name} would misdescribe it. Choose another --out, or remove the old outputs."
                 )
 
-    def _whole_table(self, table: Table) -> bytes | None:
-        """The source's table with the rows of earlier runs' outputs too, or None if there are no such."""
-        name_of = names_under(self.layout.root)
+    def _outputs_of(self, names: list[str]) -> dict[str, list[str]]:
+        """Of each source, this run's and earlier ones: the original, then the copies. Empty if there are no earlier."""
         if not (earlier := list(self._own())):
-            return None
-        made: dict[str, list[tuple[bool, int, str]]] = {}  # of each source, its original and then its copies in order
+            return {}
+        name_of, by_stem = names_under(self.layout.root), {os.path.splitext(name)[0]: name for name in names}
+        found: dict[str, list[tuple[bool, int, str]]] = {}
         for job in self.jobs.values():
-            made.setdefault(name_of(job.item.path), []).append((job.settings != COPIED, len(job.target), job.target))
-        redone, root = set(made), table.root()
-        names = [name_of(os.path.join(root, path)) for path in table.paths()]
-        by_stem = {os.path.splitext(name)[0]: name for name in names}
+            found.setdefault(name_of(job.item.path), []).append((job.settings != COPIED, len(job.target), job.target))
+        redone = set(found)
         for entry, source in earlier:
             name = source.name if source else by_stem.get(os.path.splitext(entry.out)[0], "")
             name = name or name_of(str((entry.facts or {}).get("src")))
             if name not in redone or not self._is_other(entry):
-                made.setdefault(name, []).append((entry.settings != COPIED, len(entry.out), entry.out))
-        rows = [
-            (turn, row, target)
-            for row, name in enumerate(names)
-            for turn, (*_, target) in enumerate(sorted(made.get(name, ())))
-        ]
-        return table.with_paths((row, target) for _, row, target in sorted(rows))
+                found.setdefault(name, []).append((entry.settings != COPIED, len(entry.out), entry.out))
+        return {name: [out for *_, out in sorted(outs)] for name, outs in found.items()}
 
     def tidy(self, finished: Sequence[Job], overwrite: bool, speaks: bool) -> int:
         """Remove what the finished jobs have replaced, and return how many.

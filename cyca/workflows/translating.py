@@ -30,7 +30,7 @@ from cyca.data.layout import Item, Layout
 from cyca.data.outputs import OutputFolder
 from cyca.data.selection import FilesFrom, select
 from cyca.data.tables import TABLE_SUFFIXES
-from cyca.errors import CycaError, UsageError
+from cyca.errors import CycaError, UsageError, is_out_of_memory
 from cyca.files import (
     as_path,
     check_replaceable,
@@ -103,14 +103,12 @@ def translate(
         float_type(precision, ranks.device)
     source = None if src is None else as_path(src)
     target, to_folder, kind = _destination(source, out, kind)
-    checkpoint = load_generator(ckpt, key, batch_norm, range)
-    card = checkpoint.card
-    if card.architecture.norm == "batch" and batch_norm is None and card.recipe.get("name") == "imported":
-        log.info("Using stored batch-norm statistics. For pix2pix's test.py results, add --batch-norm image.")
+    checkpoint = _generator(ckpt, key, batch_norm, range)
 
     def translator(sample: Callable[[], np.ndarray | None], publish: Publish) -> _Translator:
-        restyler = Restyler(checkpoint.network, ranks.device, precision, tile, sample)
-        return _Translator(restyler, checkpoint, kind, publish)
+        return _Translator(
+            Restyler(checkpoint.network, ranks.device, precision, tile, sample), checkpoint, kind, publish
+        )
 
     if STANDARD_STREAM in (str(source), str(target)):
         assert source is not None
@@ -120,13 +118,13 @@ def translate(
         return _through_pipe(source, target, translator, overwrite, on_record)
 
     layout = select(source, files_from, include, exclude, without=target if to_folder else None, masks=masks)
-    settings = [digest_of_file(ckpt), card.model_dump(mode="json"), key, kind, precision, tile]
-    fingerprint = digest_of_bytes(json.dumps(settings).encode())
-    items = {item.path: item for item in layout.items}.values()  # a list may name an image twice
-    jobs = [Job(item, _renamed(item.relative, kind) if to_folder else target.name, fingerprint) for item in items]
+    settings = [digest_of_file(ckpt), checkpoint.card.model_dump(mode="json"), key, kind, precision, tile]
+    jobs = _jobs(layout, settings, lambda item: _renamed(item.relative, kind) if to_folder else target.name)
     inputs = [str(ckpt), str(source), *(item.path for item in (*layout.items, *layout.companions))]
     outputs = OutputFolder(target, inputs) if to_folder else OutputFolder(target.parent, inputs, run_folder(target))
-    _announce_companions(layout, jobs)
+    tables = dict(_tables_for(layout, kind))
+    carried = [item for item in layout.companions if item not in tables]
+    _announce_companions(carried, jobs)
     if labeler is not None:
         on_record = _with_labels_kept(on_record, as_path(labeler), layout, checkpoint, ranks.device)
     summary = write_folder(
@@ -139,12 +137,28 @@ def translate(
         ranks=ranks,
         overwrite=overwrite,
         on_record=on_record,
-        carried=layout.companions,
-        made=_table_for(layout, kind),
+        carried=carried,
+        made=list(tables.items()),
     )
     summary.out = target
     log_summary(summary)
     return summary
+
+
+def _generator(
+    ckpt: Path, key: str | None, batch_norm: BatchNormStatistics | None, range: str | None
+) -> GeneratorCheckpoint:
+    checkpoint = load_generator(ckpt, key, batch_norm, range)
+    card = checkpoint.card
+    if card.architecture.norm == "batch" and batch_norm is None and card.recipe.get("name") == "imported":
+        log.info("Using stored batch-norm statistics. For pix2pix's test.py results, add --batch-norm image.")
+    return checkpoint
+
+
+def _jobs(layout: Layout, settings: object, target_of: Callable[[Item], str]) -> list[Job]:
+    fingerprint = digest_of_bytes(json.dumps(settings).encode())
+    items = {item.path: item for item in layout.items}.values()  # a list may name an image twice
+    return [Job(item, target_of(item), fingerprint) for item in items]
 
 
 def _with_labels_kept(
@@ -157,8 +171,14 @@ def _with_labels_kept(
 
     def extended(record: Record) -> None:
         if "out" in record:
-            before, after = (read_picture(str(record[name])).pixels for name in ("src", "out"))
-            record["labels_kept"] = check(before, relevelled(after, ranges.output_range, ranges.input_range))
+            try:
+                before, after = (read_picture(str(record[name])).pixels for name in ("src", "out"))
+                record["labels_kept"] = check(before, relevelled(after, ranges.output_range, ranges.input_range))
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                log.warning("%s: out of memory in --labeler, so it is not judged.", record["src"])
+                record["labels_kept"] = None
         on_record(record)
 
     return extended
@@ -274,19 +294,27 @@ def _first_readable(items: list[Item]) -> np.ndarray | None:
     return None
 
 
-def _table_for(layout: Layout, kind: str | None) -> list[tuple[Item, bytes]]:
-    """A list or CSV goes into the output folder too, naming the outputs."""
-    if layout.table is None:
-        return []
-    file = layout.table.file
-    renamed = [(item.row, _renamed(item.relative, kind)) for item in layout.items if item.row is not None]
-    return [(Item(str(file), file.name), layout.table.with_paths(renamed))]
+def _tables_for(layout: Layout, kind: str | None) -> list[tuple[Item, bytes]]:
+    """A list or CSV goes into the output folder too, naming the outputs. One inside a folder is copied if it can be."""
+    if table := layout.table:
+        renamed = [(item.row, _renamed(item.relative, kind)) for item in layout.items if item.row is not None]
+        return [(Item(str(table.file), table.file.name), table.with_paths(renamed))]
+    return [
+        (
+            file,
+            inner.with_paths(
+                sorted((rows[one.path], _renamed(one.relative, kind)) for one in layout.items if one.path in rows)
+            ),
+        )
+        for file, inner, rows in layout.inner_tables
+        if kind is not None and file in layout.companions
+    ]
 
 
-def _announce_companions(layout: Layout, jobs: list[Job]) -> None:
-    if not layout.companions:
+def _announce_companions(carried: list[Item], jobs: list[Job]) -> None:
+    if not carried:
         return
-    places = sorted({item.relative.partition("/")[0] for item in layout.companions})
+    places = sorted({item.relative.partition("/")[0] for item in carried})
     log.info("Carried over as they are: %s%s.", ", ".join(places[:6]), ", ..." * (len(places) > 6))
     if any(job.target != job.item.relative for job in jobs):
         log.warning("--format renames images. Annotations that name them, such as COCO's, keep the old names.")
