@@ -105,6 +105,12 @@ def test_masks_are_carried_untouched_and_make_a_segmenter(network, images, masks
     assert same == masks and (plan["kind"], plan["classes"], plan["source_images"]) == ("segmenter", 3, 4)
 
 
+def on_white(seed):
+    pixels = np.full((32, 32, 3), 255, np.uint8)
+    pixels[8:18, 8:18], pixels[20, 20] = unrelated(seed)[:10, :10], 0
+    return pixels
+
+
 def cartoon(seed):
     return regions(seed + 50, ((255, 255, 255), (200, 30, 30), (20, 20, 120)))
 
@@ -114,6 +120,8 @@ def cartoon(seed):
     [
         {"one": lambda seed: stroke(4 * seed), "eight": lambda seed: stroke(4 * seed + 3)},
         {"letter": lambda seed: stroke(seed, False), "form": lambda seed: stroke(seed + 9, False)},
+        {"scan": lambda seed: stroke(seed, False), "cat": scene, "dog": unrelated, "owl": unrelated},
+        {"desk_lamp": on_white, "desk": unrelated},
         {"masks": cartoon, "gloves": coloured},
         {"masks": unrelated, "gloves": scene},
         {"with_mask": unrelated, "without_mask": scene},
@@ -138,6 +146,24 @@ def test_masks_without_any_hint_are_known_by_their_outlines_or_asked_about():
     assert "--masks d/b, or say --masks none" in cyca("info", "d", status=2).stderr
     assert report("info", "d", "--masks", "none")["classes"] == {"a": 4, "b": 4}
     assert pairs(masks="d/b") == dict(zip(images, masks, strict=True)) and list(pairs(exclude=["b"])) == images
+
+
+@pytest.mark.parametrize(
+    ("image", "make", "mask", "values"),
+    [
+        ("a/{0}.png", coloured, "b/{0}.png", regions),
+        ("x{0}.tif", lambda seed: unrelated(seed) * regions(seed, (0, 1))[..., None], "x{0}_m.tif", binary),
+    ],
+)
+def test_masks_of_flat_renders_and_of_scans_on_black(image, make, mask, values):
+    expected = dict(zip(draw(image, make), draw(mask, values), strict=True))
+    assert pairs() == expected
+
+
+def test_masks_of_flat_images_are_not_given_to_photos_of_the_same_names():
+    expected = dict(zip(draw("images/{0}.png", coloured), draw("masks/{0}.png", regions), strict=True))
+    expected |= dict.fromkeys(draw("real/{0}.png"))
+    assert pairs() == expected
 
 
 def test_a_choice_between_two_sets_of_masks_is_left_to_the_user():

@@ -114,3 +114,12 @@ def test_a_carried_table_keeps_its_other_cells(network):
     lines = [{"file_name": f"{n}.png", "score": 1.5, "tags": ["é", None]} for n in range(4)]
     translate(write("d/t.jsonl", "\n".join(map(json.dumps, lines))))
     assert list(map(json.loads, Path("out/t.jsonl").read_text().splitlines())) == lines
+
+
+def test_broken_metadata_stops_only_what_needs_its_labels():
+    draw("cat/{0}.png", seeds=[0, 1]), draw("dog/{0}.png", seeds=[2, 3])
+    write("d/metadata.csv", "camera,lens\nA,B\n")
+    assert report(*PLAN, "d")["classes"] == 2
+    write("d/metadata.csv", "file_name,label\ncat/0.png,é".encode("latin-1"))
+    assert "metadata.csv is not UTF-8" in cyca(*PLAN, "d", status=2).stderr and len(select(Path("d")).items) == 4
+    assert report(*PLAN, "d", "--exclude", "metadata.csv")["classes"] == 2

@@ -51,15 +51,7 @@ def sampler_for(
     source = digest_of_file(given) if given else [plan.general.steps, plan.general.time]
     identity = json.loads(json.dumps(plan.identity("augment") | {"--ckpt": source, "--strength": strength}))
     with locked(side / "setup.lock"):  # shards wait for the first
-        tensors, notes = _read(file)
-        if changed := [name for name in identity if notes and notes["identity"].get(name) != identity[name]]:
-            if not plan.options.get("overwrite"):
-                raise CycaError(
-                    f"--out: {side.parent} was made with another {', '.join(changed)}. Choose another --out, or add "
-                    "--overwrite to redo it."
-                )
-            notes = {}
-            file.unlink()
+        tensors, notes = _kept(file, identity, bool(plan.options.get("overwrite")))
         if not notes:
             tensors, families = _work_out(plan, src, _readable(layout, _ignored(plan)), model_file)
             notes = {"format_version": SETUP_VERSION, "identity": identity, "families": families}
@@ -90,6 +82,20 @@ def sampler_for(
     for network in (model, *autoencoders) if sampler.mixed and has_bfloat16(device) else ():
         store_weights_as(network, torch.bfloat16)
     return sampler, checkpoint, digest_of_bytes(json.dumps([notes, digest_of_file(model_file)]).encode())
+
+
+def _kept(file: Path, identity: dict[str, Any], overwrite: bool) -> tuple[Tensors, dict[str, Any]]:
+    """The setup of an earlier run with the same settings, if there is one."""
+    tensors, notes = _read(file)
+    if not (changed := [name for name in identity if notes and notes["identity"].get(name) != identity[name]]):
+        return tensors, notes
+    if not overwrite:
+        raise CycaError(
+            f"--out: {file.parent.parent} was made with another {', '.join(changed)}. Choose another --out, or add "
+            "--overwrite to redo it."
+        )
+    file.unlink()
+    return {}, {}
 
 
 def _read(file: Path) -> tuple[Tensors, dict[str, Any]]:

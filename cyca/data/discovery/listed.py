@@ -1,8 +1,8 @@
 """Recognising a list or table: one that is named in place of a folder, or one that lies in the folder."""
 
-import contextlib
 import functools
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,11 +16,12 @@ from cyca.data.discovery.splits import places_of
 from cyca.data.discovery.tree import Tree
 from cyca.data.discovery.verdicts import kind_of
 from cyca.data.images import has_picture_suffix
-from cyca.data.layout import Item, Layout, folder_of, from_paths, stem_of
+from cyca.data.layout import Doubt, Item, Layout, folder_of, from_paths, stem_of
 from cyca.data.tables import Table, read_table
-from cyca.errors import CycaError
+from cyca.errors import CycaError, explain
 
 ROWS_TRIED = 20
+GLIMPSE = 2**14  # characters, in which a table in a folder must name one of its images
 INNER_TABLES, INNER_TABLE_BYTES = 8, 2**26  # bounds on the tables that are tried in a folder, besides metadata files
 
 
@@ -135,11 +136,14 @@ def label_by_inner_tables(layout: Layout, others: list[Item]) -> None:
     found: dict[str, Item] = {}
     inner = []
     for file in files or sorted(tables, key=lambda item: item.relative.count("/"))[:INNER_TABLES]:
-        with contextlib.suppress(*() if files else (CycaError, OSError)):
+        try:
             table, items = _inner(file, layout)
-            if items and found.keys().isdisjoint(items):
-                found |= items
-                inner.append((file, table, {path: item.row or 0 for path, item in items.items()}))
+        except (CycaError, OSError) as error:
+            layout.doubts += [_unreadable(file, layout, error)] * bool(files)
+            continue
+        if table and items and found.keys().isdisjoint(items):
+            found |= items
+            inner.append((file, table, {path: item.row or 0 for path, item in items.items()}))
     if not found or (not files and layout.kind == "classes" and _folders_prevail(layout, found)):
         return
     layout.kind, layout.inner_tables = "table", inner
@@ -147,10 +151,19 @@ def label_by_inner_tables(layout: Layout, others: list[Item]) -> None:
     layout.companions += [file for file, _, _ in inner if file not in layout.companions]
 
 
-def _inner(file: Item, layout: Layout) -> tuple[Table, dict[str, Item]]:
+def _unreadable(file: Item, layout: Layout, error: Exception) -> Doubt:
+    """It stops only the commands that need its labels."""
+    images = frozenset(item.path for item in layout.items)
+    return Doubt(explain(error).rstrip("."), "Or leave it out with --exclude", frozenset([file.path]), images, True)
+
+
+def _inner(file: Item, layout: Layout) -> tuple[Table | None, dict[str, Item]]:
     """The images to which a table in the folder gives one label each."""
     prefix = file.relative[: -len(os.path.basename(file.path))]
     finder = _Finder(lambda: [item for item in layout.items if item.relative.startswith(prefix)], Path(file.path))
+    with open(file.path, encoding="utf-8-sig", errors="replace") as text:
+        if not any(finder.knows(cell.strip()) for cell in re.split(r'[,;\t\n"]', text.read(GLIMPSE))):
+            return None, {}
     table = read_table(Path(file.path), finder.knows)
     split_column, splits = splits_in(table)
     labels, vouched = labels_in(table, [split_column, *table.file_columns()])

@@ -18,6 +18,7 @@ FEW_VALUES = 4  # so few are classes however thin their regions, as vessels are
 MOST_VALUES = 256
 FLAT = 0.7  # of the pixels equal a neighbour: over this in digits and cartoons, under it in photos
 TWO_TONE = 0.85  # of the pixels are near black or white in a mask that JPEG or smoothing has blurred
+LEAST_TRACED = 3  # with fewer pairs, centred objects line up by chance
 TRACED = 1.2  # an image changes this much more along its own mask's outlines than along another's
 
 
@@ -79,15 +80,18 @@ def _kind_of(planes: np.ndarray, values: np.ndarray) -> Kind:
     flat = inner.size and np.mean((inner == values[1:, :-1]) | (inner == values[:-1, 1:])) > FLAT
     if count <= FEW_VALUES or (flat and count <= min(MOST_VALUES, 2 * len(solid(values, 2)))):
         return Kind.CRISP
-    white = np.mean(planes > 223)
-    if planes.dtype == np.uint8 and white and white + np.mean(planes < 32) > TWO_TONE and _is_blurred(planes, flat):
+    if planes.dtype == np.uint8 and _is_blurred_mask(planes, bool(flat)):
         return Kind.SOFT
     return Kind.DRAWING if flat else Kind.PHOTO
 
 
-def _is_blurred(planes: np.ndarray, flat: object) -> bool:
-    """Unlike a night sky or a scanned page, whose ground has grain all over."""
-    return bool(flat) or bool(np.mean((planes < 3) | (planes > 252)) > 0.5)
+def _is_blurred_mask(planes: np.ndarray, flat: bool) -> bool:
+    """Black and white, with greys only along the edges. A scanned page or a night sky has grain all over."""
+    black, white = planes < 32, planes > 223
+    if not (black.all(2).any() and white.any()) or np.mean(black | white) <= TWO_TONE:
+        return False
+    clean = flat or bool(np.mean((planes < 3) | (planes > 252)) > 0.5)
+    return clean and True not in solid(~(black | white).all(2), 4)
 
 
 def traces(maps: Sequence[Look], images: Sequence[Look]) -> bool:
@@ -97,11 +101,13 @@ def traces(maps: Sequence[Look], images: Sequence[Look]) -> bool:
         for one, other in zip(maps, images, strict=True)
         if one.edges is not None and other.edges is not None and one.edges.any()
     ]
-    if not pairs:
+    if len(pairs) < LEAST_TRACED:
         return False
     scores = np.array([[np.average(edges, weights=outline) for _, edges in pairs] for outline, _ in pairs])
-    chance = scores[~np.eye(len(pairs), dtype=bool)].mean() if len(pairs) > 1 else TRACED
-    return bool(scores.diagonal().mean() > TRACED * chance)
+    own = scores.diagonal()
+    # Against other images for each map, and other maps for each image, so that no busy image wins by itself.
+    chance = np.maximum(scores.sum(0) - own, scores.sum(1) - own) / (len(pairs) - 1)
+    return bool(own.mean() > TRACED * chance.mean() and np.mean(own > chance) >= 0.75)
 
 
 def spread[Member](members: Sequence[Member], count: int) -> Sequence[Member]:

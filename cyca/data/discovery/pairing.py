@@ -17,7 +17,7 @@ from cyca.data.layout import Doubt, Item, folder_of, stem_of
 
 # The search ends after so many series, or pixels, that led to nothing. Those that are named like maps come first.
 FRUITLESS_SERIES, FRUITLESS_PIXELS = 48, 10**8
-SAMPLE, SIZED = 4, 32  # pairs that are decoded for a verdict, from so many whose file sizes are compared
+SAMPLE, SIZED = 6, 32  # pairs that are decoded for a verdict, from so many whose file sizes are compared
 RULES_TRIED = 3
 LARGE_JPEG = 2**18  # bytes: a photo, unless its name says otherwise
 
@@ -82,11 +82,12 @@ class Pairing:
         rules = {
             rule: image for rule, image in self._namesakes.rules_for(series).items() if image.path not in self.maps
         }
-        return sorted(rules, key=lambda rule: len(rules) > 1 and self._look(rules[rule].path).kind <= Kind.SOFT)
+        unnamed = {rule for rule in rules if len(rules) > 1 and not IMAGE.search(rule.image_words)}
+        return sorted(rules, key=lambda rule: rule in unnamed and self._look(rules[rule].path).kind <= Kind.SOFT)
 
     def _explain(self, series: Series, look: Look) -> bool:
         """Whether these files turned out to be maps."""
-        doubts = []
+        doubts, sides = [], set()
         for rule in self._rules_for(series)[:RULES_TRIED]:
             pairs = [pair for pair in self._namesakes.pairs(rule, series) if pair[1].path not in self.maps]
             if not pairs:
@@ -101,7 +102,9 @@ class Pairing:
                 return True
             if verdict is Verdict.UNSURE:
                 doubts.append(_doubt(pairs, "may be the mask of {}, or an image like any other"))
-        self.doubts += doubts[:1]
+                sides.add(rule.map_words)
+        if len(doubts) < RULES_TRIED or len(sides) > 1:  # a name that many folders share is a class's numbering
+            self.doubts += doubts[:1]
         if unpaired := not doubts and self._lies_beside_images(series, look):
             self.maps |= dict.fromkeys(item.path for item in series.members)
         return unpaired

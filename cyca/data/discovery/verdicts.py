@@ -9,6 +9,8 @@ from cyca.data.discovery.looks import Kind, Look, traces
 from cyca.data.discovery.rules import Rule
 from cyca.data.mask_files import SHAPE_TOLERANCE
 
+SMALLEST_PHOTO = 24  # pixels a side, below which even digits have hardly any flat ground
+
 
 class Verdict(enum.Enum):
     MASKS = enum.auto()
@@ -34,7 +36,7 @@ def judge(rule: Rule, maps: Sequence[Look], images: Sequence[Look], other_format
             return Verdict.OTHER_MAPS
     if MASK.search(words) and not MASK.search(rule.image_words):
         return _named_as_masks(maps, images, fits, known or rule.only_adds)
-    if kind > Kind.SOFT or not fits or kind_of(images) <= max(kind, Kind.SOFT):
+    if any(look.kind > Kind.SOFT for look in maps) or not fits or any(look.holds_ids for look in images):
         return Verdict.IMAGES
     return _unnamed(maps, images, masked or other_format or rule.only_adds)
 
@@ -53,8 +55,9 @@ def _unnamed(maps: Sequence[Look], images: Sequence[Look], backed: bool) -> Verd
     """Flat files that share names and sizes with richer ones: masks, or else a class of drawings."""
     if any(look.holds_ids for look in maps):
         return Verdict.MASKS
-    if kind_of(images) is not Kind.PHOTO:
-        return Verdict.MASKS if kind_of(maps) is Kind.CRISP and traces(maps, images) else Verdict.IMAGES
+    photos = kind_of(images) is Kind.PHOTO and min(images[0].size) >= SMALLEST_PHOTO
+    if not photos and (kind_of(maps) is Kind.SOFT or any(look.kind <= Kind.SOFT for look in images)):
+        return Verdict.IMAGES  # both sides are drawings of one kind
     return Verdict.MASKS if backed or traces(maps, images) else Verdict.UNSURE
 
 
