@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 # ONNX Runtime reports to its makers from the moment that it is imported, so a later call would come too late.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# An operator that Apple's GPUs lack then runs on the CPU. PyTorch reads this as it is imported.
+os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
 
 __version__ = "0.3.0"
 __all__ = [

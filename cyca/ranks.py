@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from cyca.devices import choose_device
+from cyca.devices import choose_device, name_of
 from cyca.errors import CycaError, LostRank, UsageError, explain
 from cyca.files import digest_of_bytes
 from cyca.settings import RENDEZVOUS_VARIABLE, Shard
 
+log = logging.getLogger(__name__)
 # A rank that dies is noticed at once. These are for a machine that falls silent.
 STEP_TIMEOUT, WAITING_TIMEOUT = datetime.timedelta(minutes=30), datetime.timedelta(days=1)
 
@@ -40,12 +41,12 @@ class Ranks:
             device = torch.device("cuda", local)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        if count == 1:
-            return Ranks(device)
-        _waiting_group("nccl" if device.type == "cuda" else "gloo", count)
-        if distributed.get_rank():
+        if count > 1:
+            _waiting_group("nccl" if device.type == "cuda" else "gloo", count)
+        if rank := distributed.get_rank() if count > 1 else 0:
             logging.getLogger("cyca").setLevel(logging.WARNING)
-        return Ranks(device, distributed.get_rank(), count)
+        log.info("Device: %s%s.", name_of(device), f", one of {count} processes" * (count > 1))
+        return Ranks(device, rank, count)
 
     @property
     def leads(self) -> bool:

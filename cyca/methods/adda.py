@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from cyca.nets.models import TaskModel
 from cyca.training.config import Optimisation, Positive, Share, Weight
 from cyca.training.feeds import Feed
-from cyca.training.method import Batch, Draw, Losses, Method, Update, adam, model_groups
+from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, adam, model_groups
 
 POSITIONS = 512
 
@@ -34,6 +34,13 @@ class Adversarial(Alignment, frozen=True):
     reads: Literal["features", "logits"] = "features"
     train_head: bool = False
     gate: Share = 0.0
+    average_decay: Share = 0.0
+    smoothing: Share = 0.0
+    balance: Share = 0.0
+
+    def unused(self) -> set[str]:
+        by_sharing = {"untied": {"tied_layers", "smoothing"}, "partly": set(), "tied": {"tied_layers", "train_head"}}
+        return by_sharing[self.sharing]
 
 
 class Adversary(nn.Module):
@@ -98,6 +105,7 @@ class Adda(Method):
             model.head.requires_grad_(False)
         groups = model_groups(model, settings.learning_rate, settings.encoder_share)
         self.optimisers = [adam(groups, settings.weight_decay, settings.beta1), self.adversary.optimiser]
+        self.average = Average(model, settings.average_decay) if settings.average_decay else None
         self._fixed: Tensor | None = None
 
     def _untie(self) -> TaskModel:
@@ -146,7 +154,8 @@ class Adda(Method):
             ).cpu()
 
     def fetch(self, draw: Draw) -> Batch:
-        chosen, others = (draw(feed.weights(0), self.settings.batch_size) for feed in (self.source, self.target))
+        size, balance = self.settings.batch_size, 0 if self.source.of_scenes else self.settings.balance
+        chosen, others = draw(self.source.weights(balance), size), draw(self.target.weights(0), size)
         xt, yt = self.target.take(others, self.view)
         if self._fixed is not None:
             return {"xt": xt, "yt": yt, "shown": self._fixed[chosen]}
@@ -167,7 +176,7 @@ class Adda(Method):
                 features, logits = self.source_model.late(xs)
                 source, target = self._shown(features, logits), self._shown(*self.model.late(xt))
             if settings.sharing != "untied":  # shared layers must go on doing the source's task
-                losses["task"] = self.source.task.loss(logits, ys, 0.0, settings.balance)
+                losses["task"] = self.source.task.loss(logits, ys, settings.smoothing, settings.balance)
         losses["discriminator"], accuracy = self.adversary.learn(source, target, update)
         losses["alignment"] = self.adversary.fool(source, target)
         # With shared layers, alignment fades in as in DANN, while the discriminator finds its feet.

@@ -7,11 +7,10 @@ from typing import Any, Literal
 import torch
 from pydantic import BaseModel, Field
 from torch import Tensor
-from torch.nn import functional as F
 
 from cyca.methods.adda import Adversary, Alignment
 from cyca.nets.autoencoders import AutoEncoder
-from cyca.nets.decoder import resized
+from cyca.nets.decoder import pooled, resized
 from cyca.nets.models import TaskModel
 from cyca.nets.pixels import conformed
 from cyca.ranks import Ranks
@@ -64,7 +63,7 @@ def ascend(
             (slope,) = torch.autograd.grad(objective, x)
         # A fixed model's full gradient spells out the label, and the next model would read it.
         if settings.ascent_cells:
-            slope = resized(F.adaptive_avg_pool2d(slope, settings.ascent_cells), x.shape[2:])
+            slope = resized(pooled(slope, [settings.ascent_cells] * 2), x.shape[2:])
         if settings.ascent_levels:  # a step of a set size, however sure the model is
             slope = slope / slope.abs().amax((1, 2, 3), keepdim=True).clamp(min=1e-30)
             size_now = slope.square().mean((1, 2, 3), keepdim=True).sqrt().clamp(min=1e-6)

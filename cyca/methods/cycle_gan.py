@@ -47,6 +47,9 @@ class Translation(BaseModel, frozen=True, extra="forbid"):
     regions: int = Field(default=0, ge=0, le=255)  # clusters for the critic, where no labeler gives classes
     pool: int = Field(default=50, ge=0, le=1000)
 
+    def unused(self) -> set[str]:
+        return set() if self.semantic else {"semantic_images"}
+
 
 class Pool(nn.Module):
     """Earlier fakes for the discriminator (Shrivastava et al., 2017), with their maps."""

@@ -24,7 +24,8 @@ def fit_head(source: Tensor, labels: Tensor, target: Tensor, classes: int) -> tu
     features = torch.cat([source, target])
     centre = features.mean(0)
     features = features - centre
-    axes = torch.linalg.eigh((features.T @ features).double())[1][:, -max(AXES, 2 * classes) :].float()
+    scatter = (features.T @ features).cpu().double()  # Apple's GPUs have no float64
+    axes = torch.linalg.eigh(scatter)[1][:, -max(AXES, 2 * classes) :].to(features)
     axes /= (features @ axes).square().sum(1).mean().sqrt() + 1e-12
     x = features @ axes
     known = 1 / labels.bincount()[labels]

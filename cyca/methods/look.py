@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cyca.nets.decoder import pooled
 from cyca.nets.ops import details
 from cyca.nets.pixels import conformed
 
@@ -53,9 +54,7 @@ class Moments(nn.Module):
     def _sums(self, x: Tensor, regions: Tensor) -> Tensor:
         texture = self._texture[0]((x + 1) / 2)
         parts = x, texture, texture * texture
-        cells = torch.cat(
-            [F.adaptive_avg_pool2d(part, (regions.shape[1], regions.shape[2])).float() for part in parts], 1
-        )
+        cells = torch.cat([pooled(part, regions.shape[1:]).float() for part in parts], 1)
         cells = F.pad(cells.movedim(1, -1).flatten(0, 2), (1, 0), value=1)
         members = regions.flatten() == torch.arange(self.sums.shape[1], device=x.device)[:, None]
         members[-1] = True

@@ -1,7 +1,7 @@
 """M-ADA (Qiao et al., 2020): meta-learning on the source and on adversarial domains that are made as it goes."""
 
 import logging
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -18,6 +18,9 @@ from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, a
 
 log = logging.getLogger(__name__)
 MOST_VALUES = 2**25  # in one made domain
+MAKING_FRACTION = 0.3  # of a time budget, for making the domains
+PASSES_PER_ASCENT_STEP, AUTOENCODER_STEPS_PER_SECOND = 4, 80  # in forward passes; on one core
+_AUTOENCODER_SETTINGS = {"relaxation", "autoencoder_steps", "prior_weight"}
 SMOOTH_ASCENT = {"ascent_cells": 8, "ascent_levels": 6, "clip": False}
 
 
@@ -35,6 +38,18 @@ class MadaSettings(Optimisation, Ascent, frozen=True):
     def _with_smooth_ascent(cls, values: dict[str, Any]) -> dict[str, Any]:
         """Whoever sets gamma means the paper's raw step, which is the only one that uses it."""
         return SMOOTH_ASCENT | values if values.get("smooth_ascent") and "gamma" not in values else values
+
+    def unused(self) -> set[str]:
+        return ({"gamma"} if self.ascent_levels else set()) | (set() if self.beta else _AUTOENCODER_SETTINGS)
+
+    def within(self, seconds: float | None, forward_seconds: float) -> Self:
+        if seconds is None:
+            return self
+        each = MAKING_FRACTION * seconds / self.domains / 2  # for the ascent, and for the auto-encoder
+        images = each / (PASSES_PER_ASCENT_STEP * max(self.ascent_steps, 1) * forward_seconds)
+        limits = {"domain_images": images, "autoencoder_steps": each * AUTOENCODER_STEPS_PER_SECOND}
+        usual = {name: getattr(self, name) for name in limits if name not in self.model_fields_set}
+        return self.model_copy(update={name: max(int(min(usual[name], limits[name])), 2) for name in usual})
 
 
 class _Late(nn.Module):

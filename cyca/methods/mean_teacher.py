@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from cyca.methods.adda import Adversary, Alignment
 from cyca.nets.models import TaskModel
 from cyca.tasks.segmentation import IGNORED, class_shares, sampled
-from cyca.training.config import Share, Weight
+from cyca.training.config import Optimisation, Share, Weight
 from cyca.training.feeds import Feed
 from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, adam, model_groups
 
@@ -25,6 +25,11 @@ class MeanTeacherSettings(Alignment, frozen=True):
     source_first: Share = 0.2
     holds_shares: bool = True
     tutor: bool = True  # whether the default backbone may label the target for another
+
+    def unused(self) -> set[str]:
+        return (
+            set() if self.alignment else {"gate", *Alignment.model_fields} - {"alignment", *Optimisation.model_fields}
+        )
 
 
 class MeanTeacher(Method):

@@ -46,7 +46,7 @@ def _logits(model: TaskModel, x: Tensor) -> Tensor:
 
 @torch.no_grad()
 def clusters(
-    domains: Sequence[ImageSet], frame: Size, count: int, weights: bool | Path, device: torch.device
+    domains: Sequence[ImageSet], frame: Size, count: int, weights: bool | Path, device: torch.device, frames: int
 ) -> list[Annotate]:
     """Without labels: k-means on a pretrained backbone's features, less what each domain adds to all of its own."""
     architecture = Architecture(library="timm", name=DEFAULT_BACKBONE)
@@ -60,7 +60,7 @@ def clusters(
             parts = conformed(x.to(device), 3, size).split(8)
             return torch.cat([backbone((part - mean) / std)[-1].float() for part in parts])
 
-    samples = [features(as_unit(images.take(images.spread(FITTED_FRAMES))[0])) for images in domains]
+    samples = [features(as_unit(images.take(images.spread(frames))[0])) for images in domains]
     offsets = [sample.mean((0, 2, 3), keepdim=True) for sample in samples]
     centred = torch.cat([sample - offset for sample, offset in zip(samples, offsets, strict=True)])
     points = F.normalize(centred.movedim(1, -1).flatten(0, 2))

@@ -24,6 +24,7 @@ SURVEYED = 2048
 
 
 class SelfTrainingSettings(Alignment, frozen=True):
+    balance: Share = 1.0
     alignment: Weight = 0.1
     discriminator_widths: tuple[Annotated[int, Field(ge=1, le=8192)], ...] = Field(
         default=(256, 256), min_length=1, max_length=8
@@ -34,6 +35,9 @@ class SelfTrainingSettings(Alignment, frozen=True):
     confidence: Share = 0.9
     source_first: Share = 0.1  # of the run: how long a model that fails under augmentation learns the source alone
     fitted_teacher: bool = False  # guess with a head that is fitted in closed form, and end with one
+
+    def unused(self) -> set[str]:
+        return {"source_first"} if self.fitted_teacher else set()
 
 
 class SelfTraining(Method):
@@ -109,7 +113,7 @@ class SelfTraining(Method):
 
     def fetch(self, draw: Draw) -> Batch:
         size = self.settings.batch_size
-        xs, ys = self.source.take(draw(self.source.weights(1), size), "strong")
+        xs, ys = self.source.take(draw(self.source.weights(self.settings.balance), size), "strong")
         chosen = draw(self.target.weights(0), size)
         return {
             "xs": xs,

@@ -1,5 +1,8 @@
 """Which augmentations leave the classes at hand intact. They may differ by colour or orientation alone."""
 
+import itertools
+import math
+import time
 from collections.abc import Callable, Sequence
 
 import torch
@@ -7,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cyca.data.sets import ImageSet, as_unit
-from cyca.devices import mixed_precision
+from cyca.devices import mixed_precision, seconds_of
 from cyca.methods.supervised import Supervised, Supervision
 from cyca.nets.models import TaskModel
 from cyca.ranks import Ranks
@@ -17,7 +20,8 @@ from cyca.training.feeds import Feed, View
 from cyca.training.loop import Budget, Stage, seed_of, train
 
 PROBE_STEPS = 200
-MOST_CLASSES = 40
+PROBE_FRACTION = 0.6  # of the time for the check
+MOST_CLASSES, LEAST_PER_CLASS = 40, 4
 RETRIED_PAIRS, RETRIED_IMAGES = 3, 24  # images of each class
 
 
@@ -34,14 +38,20 @@ class _OneFamilyEach(Feed):
 
 
 def safe_families(
-    images: ImageSet, probe: TaskModel, pretrained: bool, seed: int, families: Sequence[str]
+    images: ImageSet,
+    probe: TaskModel,
+    pretrained: bool,
+    seed: int,
+    families: Sequence[str],
+    seconds: float | None = None,
 ) -> list[str]:
     """The families under which every two classes that `probe` tells apart stay apart.
 
     A pretrained probe is used as it is. Any other is first trained on the changed images too: otherwise a change that
     is merely new to it would look like one that destroys a class. Flips are not trained on, because a mirrored sign
-    can be learnt and still never occur.
+    can be learnt and still never occur. Families that there are no `seconds` left to try are left out.
     """
+    deadline = time.monotonic() + (math.inf if seconds is None else seconds)
     torch.manual_seed(seed_of(seed, "augmentation check"))
     order = images.spread(len(images))
     # A trained probe must be judged on other images, or it would know them by heart under any change.
@@ -51,10 +61,8 @@ def safe_families(
         return []
     if not pretrained:
         settings = Supervision(batch_size=72, learning_rate=4e-3, balance=1.0)
-        train(
-            Supervised(probe, feed, settings),
-            Stage("augmentation check", Budget(PROBE_STEPS), seed, Ranks(feed.device)),
-        )
+        budget = Budget(PROBE_STEPS, seconds and PROBE_FRACTION * seconds)
+        train(Supervised(probe, feed, settings), Stage("augmentation check", budget, seed, Ranks(feed.device)))
     present = images.classes_of(order[:held])
     judged = order[:held][torch.isin(present, present[:MOST_CLASSES])]
     count = min(max(4 * len(present[:MOST_CLASSES].unique()), 64), 160) if pretrained else 600
@@ -64,6 +72,14 @@ def safe_families(
     def features(views: Tensor) -> Tensor:
         with mixed_precision(feed.device):
             return torch.cat([probe.late(probe.early(part))[0].float() for part in views.split(feed.chunk)])
+
+    if seconds is not None:
+        some = as_unit(images.take(judged[:LEAST_PER_CLASS])[0]).to(feed.device)
+        each = seconds_of(lambda: features(some)) / len(some)
+        count = min(count, int((deadline - time.monotonic()) / each / (len(families) + 1)))
+        count = max(count, LEAST_PER_CLASS * len(present[:MOST_CLASSES].unique()))
+        if time.monotonic() + 2 * count * each > deadline:
+            return []
 
     def trial(indices: Tensor) -> Callable[[str], Tensor]:
         """For a family and each two classes of these images, the share of their separation that is kept."""
@@ -78,7 +94,7 @@ def safe_families(
         return kept
 
     first, classes, safe = trial(judged[:count]), images.classes_of(judged[:count]).unique(), []
-    for family in families:
+    for family in itertools.takewhile(lambda _: time.monotonic() < deadline, families):
         kept, least = first(family), 0.7 if family == "flip" else 0.62
         if kept.isinf().all():  # too few images, or too hard a task, to tell
             return []
@@ -106,5 +122,5 @@ def _separation(features: Tensor, clean: Tensor, labels: Tensor) -> Tensor:
         margins = scores[:, own, None] - scores
         rivals = (margins[inside] @ members.T > (margins * members).sum(1)).float().mean(0)
         rows.append(2 * (rivals @ members / counts) - 1)
-    enough = counts >= 4
+    enough = counts >= LEAST_PER_CLASS
     return torch.stack(rows).fill_diagonal_(0) * enough * enough[:, None]

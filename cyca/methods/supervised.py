@@ -14,6 +14,9 @@ class Supervision(Optimisation, frozen=True):
     ascent_share: Share = 0.0  # of each batch, that takes a step of ascent after its random style
     ascent_levels: Positive = 2.0
 
+    def unused(self) -> set[str]:
+        return set() if self.ascent_share else {"ascent_levels"}
+
 
 class Supervised(Method):
     Settings = Supervision

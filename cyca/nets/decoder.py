@@ -16,6 +16,12 @@ def resized(x: Tensor, size: Sequence[int]) -> Tensor:
     return F.interpolate(x, list(size), mode="bilinear")
 
 
+def pooled(x: Tensor, size: Sequence[int]) -> Tensor:
+    """Averaged onto a grid. Apple's GPUs do that only where the cells divide the map."""
+    uneven = x.is_mps and any(side % cells for side, cells in zip(x.shape[2:], size, strict=True))
+    return F.adaptive_avg_pool2d(x.cpu() if uneven else x, (size[0], size[1])).to(x.device)
+
+
 class Decoder(nn.Module):
     """The maps say what is where, on a coarse grid. The image's fine detail then says where the borders run.
 

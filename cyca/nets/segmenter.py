@@ -73,6 +73,10 @@ class Segmenter(TaskModel):
             self.head.requires_grad_(True)
             self.frozen_macs = macs
             self.train(self.training)
+            with torch.no_grad():
+                maps = self.encode(self.standardise(self.example(1)))
+            rows = min(one.shape[2] for one in maps)
+            self._folds = [(one.shape[1], round(one.shape[2] / rows)) for one in maps]
 
     def early(self, x: Tensor) -> Tensor:
         """The maps in one tensor: each is folded onto the coarsest grid, where its pixels become channels."""
@@ -81,7 +85,6 @@ class Segmenter(TaskModel):
         with torch.no_grad():
             maps = self.encode(self.standardise(x))
         rows, columns = min(one.shape[2:] for one in maps)
-        self._folds = [(one.shape[1], round(one.shape[2] / rows)) for one in maps]
         fitted = [
             one if one.shape[2:] == (fold * rows, fold * columns) else resized(one, (fold * rows, fold * columns))
             for one, (_, fold) in zip(maps, self._folds, strict=True)

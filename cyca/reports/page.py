@@ -35,6 +35,8 @@ def render(title: str, verdict: str, facts: Mapping[str, object], sections: Sequ
 
 
 def _shown(value: object) -> object:
+    if isinstance(value, dict):
+        value = [f"{name}: {inner}" for name, inner in value.items()]
     return (
         ", ".join(value) or "none" if isinstance(value, list) else f"{value:.1%}" if isinstance(value, float) else value
     )

@@ -1,6 +1,6 @@
 """The settings that most methods share. Each adds its own, and `--config` may set any of them."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import BaseModel, Field
 
@@ -18,3 +18,11 @@ class Optimisation(BaseModel, frozen=True, extra="forbid"):
     average_decay: Share = 0.99
     smoothing: Share = 0.05
     balance: Share = 0.5
+
+    def unused(self) -> set[str]:
+        """The settings that the others leave with no effect."""
+        return set()
+
+    def within(self, seconds: float | None, forward_seconds: float) -> Self:
+        """With any work between steps scaled down to a time budget, given the time of one image's forward pass."""
+        return self

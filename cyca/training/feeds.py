@@ -24,6 +24,7 @@ STEPS_PER_FILLING = 1000
 CACHE_BYTES = 2**32
 CACHE_MACS = 4e13  # about three minutes of two cores; a clean and a strong view are always made
 MOST_STRONG_VIEWS = 4
+LEAST_PER_CLASS = 2  # cached, however short the time
 MOST_CACHED = 20_000  # images; more than one filling's steps would draw
 
 
@@ -130,16 +131,16 @@ class CachedFeed(Feed):
     A set that does not fit is offered a random part at a time.
     """
 
-    def __init__(self, plain: Feed, strong_views: int, capacity: int, seed: int) -> None:
+    def __init__(self, plain: Feed, strong_views: int, capacity: int, seed: int, refills: bool = True) -> None:
         super().__init__(plain.images, plain.model, plain.task, plain.families, plain.mixed)
         self.plain, self.views, self.seed = plain, 1 + strong_views, seed
-        self.training_view = plain.training_view
+        self.training_view, self.refills = plain.training_view, refills
         self.members = self.members[:capacity]
         self._filling: int | None = None
         self._stores: list[Tensor] = []
 
     def turn_to(self, step: int) -> None:
-        filling = step // STEPS_PER_FILLING if len(self) < len(self.images) else 0
+        filling = step // STEPS_PER_FILLING if self.refills and len(self) < len(self.images) else 0
         if filling == self._filling:
             return
         self._filling = filling
@@ -176,12 +177,16 @@ def _rows_like(part: Tensor, count: int) -> Tensor:
     return torch.empty(count, *part.shape[1:], dtype=part.dtype, device=part.device, memory_format=layout)
 
 
-def cached(feeds: list[Feed], seed: int) -> list[Feed]:
-    """On a CPU, the frozen layers would be most of each step, so their output is cached."""
+def cached(feeds: list[Feed], seed: int, most: int | None = None, most_refilled: int | None = None) -> list[Feed]:
+    """On a CPU, the frozen layers would be most of each step, so their output is cached.
+
+    A time budget allows for `most` views, and for filling a cache again only if it has up to `most_refilled`.
+    """
     model, scenes = feeds[0].model, feeds[0].of_scenes
     if not model.frozen_macs or feeds[0].device.type == "cuda":
         return feeds
     fitting = CACHE_BYTES // (2 * model.early(model.example(1)).numel() + scenes * math.prod(model.preprocessing.size))
+    fitting = fitting if most is None else min(fitting, most)
     affordable = min(CACHE_MACS / model.frozen_macs / (1 + scenes), fitting)
     views = int(min(max(affordable // sum(map(len, feeds)) - 1, 1), MOST_STRONG_VIEWS)) if feeds[0].families else 0
     room = min(int(affordable if scenes else fitting) // (1 + views), MOST_CACHED)
@@ -189,7 +194,10 @@ def cached(feeds: list[Feed], seed: int) -> list[Feed]:
     for index in sorted(range(len(feeds)), key=lambda index: len(feeds[index])):  # a small set leaves more to the next
         # Only a segmenter's source is ever asked for a strong view.
         own_views = 0 if scenes and index else views
-        made[index] = CachedFeed(feeds[index], own_views, max(room // (len(feeds) - len(made)), 2), seed + index)
+        least = 2 if most is None else LEAST_PER_CLASS * len(feeds[0].images.labels.unique())
+        capacity = max(room // (len(feeds) - len(made)), least)
+        refills = most_refilled is None or capacity * (1 + own_views) <= most_refilled
+        made[index] = CachedFeed(feeds[index], own_views, capacity, seed + index, refills)
         made[index].turn_to(0)
         room -= len(made[index])
     return [made[index] for index in range(len(feeds))]

@@ -20,14 +20,20 @@ class Gallery:
     """A set of more than `capacity` images is offered a random part at a time."""
 
     def __init__(
-        self, images: ImageSet, crop: Size, capacity: int, seed: int, annotate: Annotate | None = None
+        self,
+        images: ImageSet,
+        crop: Size,
+        capacity: int,
+        seed: int,
+        annotate: Annotate | None = None,
+        refills: bool = True,
     ) -> None:
         self.images, self.crop, self.seed, self.annotate = images, crop, seed, annotate
-        self.count = min(len(images), capacity)
+        self.count, self.refills = min(len(images), capacity), refills
         self._filling: int | None = None
 
     def turn_to(self, step: int) -> None:
-        filling = step // (2 * STEPS_PER_FILLING) if self.count < len(self.images) else 0
+        filling = step // (2 * STEPS_PER_FILLING) if self.refills and self.count < len(self.images) else 0
         if filling == self._filling:
             return
         self._filling = filling

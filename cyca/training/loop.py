@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cyca.devices import keep_freed_memory
+from cyca.devices import keep_freed_memory, seed_rngs
 from cyca.errors import CycaError, is_out_of_memory
 from cyca.progress import progress as progress_bar
 from cyca.ranks import Ranks
@@ -32,11 +32,12 @@ class Budget:
         return Budget(self.steps and max(round(self.steps * fraction), 1), self.seconds and self.seconds * fraction)
 
     def used(self, position: Position, since_origin: bool = False) -> float:
-        if self.steps is not None:
-            start, now, end = float(position.origin_step * since_origin), float(position.step), float(self.steps)
-        else:
-            start, now, end = position.origin_seconds * since_origin, position.seconds, self.seconds or 0.0
-        return (now - start) / (end - start) if now < end else 1.0
+        """With both steps and seconds, whichever runs out first counts."""
+        spans = (
+            (position.origin_step * since_origin, position.step, self.steps),
+            (position.origin_seconds * since_origin, position.seconds, self.seconds),
+        )
+        return max((now - start) / (end - start) if now < end else 1.0 for start, now, end in spans if end is not None)
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,6 @@ def train(method: Method, stage: Stage) -> Position:
     keep_freed_memory()
     method.train()
     stepper, random = Stepper(method, ranks, stage.mixed), torch.Generator()
-    torch.manual_seed(seed_of(stage.seed, stage.name, position.step, ranks.rank))
     recorder = _Recorder(stage, position)
     started = time.monotonic() - position.seconds
     trained = [one for optimiser in method.optimisers for group in optimiser.param_groups for one in group["params"]]
@@ -82,9 +82,9 @@ def train(method: Method, stage: Stage) -> Position:
     with progress_bar(f"Training ({stage.name})", total, int(budget.used(position) * total)) as advance:
         while (used := budget.used(position)) < 1:
             random.manual_seed(seed_of(stage.seed, stage.name, position.step))
-            torch.default_generator.set_state(random.get_state())
+            seed_rngs(ranks.device, random.initial_seed())  # alike on all ranks, which must decide alike
             method.prepare(position.step, used)
-            torch.default_generator.manual_seed(random.initial_seed() + 1 + ranks.rank)
+            seed_rngs(ranks.device, random.initial_seed() + 1 + ranks.rank)
             _set_rates(method, method.rate_at(budget.used(position, since_origin=True)))
             try:
                 recorder.add(stepper.step(method.fetch(draw), used))

@@ -46,6 +46,8 @@ def load_state(path: Path, method: Method) -> Position:
     tensors, metadata, _ = read_tensors(path, unwrap=False)
     position = json.loads(metadata.get("cyca_state", "{}"))
     own, stored = _changing(method), under(tensors, "method.")
+    if method.average is not None and "average.count" not in stored:  # ADDA had no average before 0.4
+        stored |= {name: stored.get(name.replace("average.network", "model"), own[name]) for name in own}
     reason = (
         mismatch(own, stored) if position.pop("format_version", None) == STATE_VERSION else "another format version"
     )

@@ -1,39 +1,51 @@
-"""Running one step of a method: mixed precision, gradient averaging, gates, and CUDA graphs."""
-
-import logging
+"""Running one step of a method: mixed precision, accumulating and averaging gradients, and gates."""
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from cyca.devices import mixed_precision
-from cyca.errors import explain
+from cyca.devices import mixed_precision, mixed_type
 from cyca.ranks import Ranks
+from cyca.training.accumulation import micro_batches, parts_that_fit
+from cyca.training.cuda_graphs import Graphed
 from cyca.training.method import Batch, Losses, Method
 
-log = logging.getLogger(__name__)
-EAGER_STEPS = 3  # let cuDNN choose its kernels and the optimisers make their state before recording
+FIRST_SCALE = 2.0**14  # of float16 losses: large enough that small gradients survive, and an overflow only halves it
+STEPS_PER_DOUBLING = 1000
 
 
 class Stepper:
+    """It is also the `update` that the method's step is given."""
+
     def __init__(self, method: Method, ranks: Ranks, mixed: bool) -> None:
         self.method, self.ranks, self.device, self.mixed = method, ranks, ranks.device, mixed
         self._progress = torch.zeros((), device=self.device)
-        self._records = self.device.type == "cuda" and ranks.count == 1
-        self._stream = torch.cuda.Stream() if self._records else None
-        self._graph: tuple[torch.cuda.CUDAGraph, Batch, Losses] | None = None
-        self._steps = 0
+        self._step = Graphed(self._run) if self.device.type == "cuda" and ranks.count == 1 else self._run
+        self._part, self._parts = 0, int(self.device.type == "cpu")  # on a GPU, the first batch shows how many
+        scaled = mixed and mixed_type(self.device) == torch.float16
+        self._scales = {one: self._progress + FIRST_SCALE for one in method.optimisers if scaled}
 
     def __call__(self, loss: Tensor, optimiser: Optimizer, gate: Tensor | None = None) -> None:
         parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
+        scale = self._scales.get(optimiser)
         with torch.autocast(self.device.type, enabled=False):
-            optimiser.zero_grad()
-            loss.backward(inputs=parameters)
-            self.ranks.average(parameter.grad for parameter in parameters if parameter.grad is not None)
-            # Fused optimisers skip a step on this flag, without the host having to look at it.
+            if self._part == 0:
+                optimiser.zero_grad()
+            part = loss if self._parts == 1 else loss / self._parts
+            (part if scale is None else part * scale).backward(inputs=parameters)
+            if self._part < self._parts - 1:
+                return
+            gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+            self.ranks.average(gradients)
             sound = self.mean(loss).isfinite()
+            if scale is not None or self._parts > 1:  # the last loss alone does not vouch for the gradients
+                sound = sound & torch.nn.utils.get_total_norm(gradients, torch.inf).isfinite()
+            # Fused optimisers unscale, and skip a step on this flag, without the host having to look at it.
             optimiser.found_inf = (~(sound if gate is None else sound & gate)).float()  # type: ignore[attr-defined]
+            optimiser.grad_scale = scale  # type: ignore[attr-defined]
             optimiser.step()
+            if scale is not None:
+                scale.mul_(torch.where(sound, 2 ** (1 / STEPS_PER_DOUBLING), 0.5))
 
     def mean(self, value: Tensor) -> Tensor:
         value = value.detach()
@@ -43,42 +55,17 @@ class Stepper:
 
     def step(self, batch: Batch, progress: float) -> Losses:
         self._progress.fill_(progress)
-        self._steps += 1
-        if self._graph is None:
-            batch = {name: tensor.to(self.device) for name, tensor in batch.items()}
-            if not self._records:
-                return self._run(batch)
-            if self._steps <= EAGER_STEPS or not self._record(batch):
-                return self._run_aside(batch)
-        assert self._graph is not None
-        graph, inputs, losses = self._graph
-        for name, tensor in batch.items():
-            inputs[name].copy_(tensor if tensor.is_cuda else tensor.pin_memory(), non_blocking=True)
-        graph.replay()
-        return losses
+        if not self._parts:
+            with mixed_precision(self.device, self.mixed):
+                self._parts = max(self.ranks.gather(parts_that_fit(self.method, batch, self._progress)))
+        return self._step(batch)
 
     def _run(self, batch: Batch) -> Losses:
-        with mixed_precision(self.device, self.mixed):
-            losses = self.method.step(batch, self._progress, self)
+        found = []
+        for self._part, part in enumerate(micro_batches(batch, self._parts, self.device)):  # noqa: B020
+            with mixed_precision(self.device, self.mixed):
+                losses = self.method.step(part, self._progress, self)
+            found.append({name: self.mean(value).float() for name, value in losses.items()})
         if self.method.average is not None:
             self.method.average.follow()
-        return {name: self.mean(value).float() for name, value in losses.items()}
-
-    def _run_aside(self, batch: Batch) -> Losses:
-        """On the stream that will record, as autograd ties each parameter to the stream that first used it."""
-        assert self._stream is not None
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            losses = self._run(batch)
-        torch.cuda.synchronize()
-        return losses
-
-    def _record(self, batch: Batch) -> bool:
-        graph, inputs = torch.cuda.CUDAGraph(), {name: tensor.clone() for name, tensor in batch.items()}
-        try:
-            with torch.cuda.graph(graph, stream=self._stream):
-                self._graph = graph, inputs, self._run(inputs)
-        except RuntimeError as error:  # some backbones read values on the host
-            log.info("This network cannot be recorded as a CUDA graph, so steps are slower: %s", explain(error))
-            self._records, self._graph = False, None
-        return self._records
+        return {name: torch.stack([one[name] for one in found]).mean() for name in losses} if found[1:] else found[0]

@@ -12,7 +12,7 @@ from torch import Tensor
 from cyca.checkpoints.format import load_generator
 from cyca.data.selection import select
 from cyca.data.sets import ToUnit
-from cyca.errors import CycaError
+from cyca.errors import CycaError, LostRank
 from cyca.files import as_path, write_whole
 from cyca.inference.restyler import Restyler
 from cyca.methods.guard import judge
@@ -37,6 +37,8 @@ from cyca.workflows.tutoring import gains_from_tutor, tutored
 from cyca.workflows.workbench import Workbench
 
 log = logging.getLogger(__name__)
+DONE = "done"
+MOST_JUDGED = {"classifier": 3000, "segmenter": 60}
 SOURCE_SHARE = 0.3  # of the budget, when there is no --ckpt
 
 
@@ -54,38 +56,46 @@ def adapt(src: Sources, tgt: PathLike, out: PathLike, **options: Unpack[Training
         source_recipe, trains_source = MODEL_RECIPES[bench.kind][recipe.source], "ckpt" not in bench.files
         source_recipe = replace(source_recipe, small=source_recipe.small | recipe.small_source)
         settings, source_settings = bench.settings(recipe, plan.method), bench.settings(source_recipe, plan.source)
+        fitted = getattr(settings, "fitted_teacher", False)
+        fits_alone = fitted and bench.model.trains_head_alone
+        unused = [*(plan.method if fits_alone else bench.unused(settings, plan.method))]
+        unused += plan.keys_of("source") * (not trains_source and not recipe.translates)
+        facts = plan.warn_of_unused([*unused, *plan.keys_of("translator") * (not recipe.translates)])
         images = bench.source_images(), bench.read(targets)
         steps = max(settings.steps, len(bench.items) // settings.batch_size * (bench.kind == "segmenter"))
         default_steps = round(steps * (4 if recipe.translates else 1) / (1 - SOURCE_SHARE * trains_source))
+        facts |= {"target_images": len(targets)}
         if options.get("dry_run"):
-            return run.on_leader_alone(lambda: bench.dry_run(settings, default_steps) | {"target_images": len(targets)})
+            return run.on_leader_alone(lambda: bench.dry_run(settings, default_steps) | facts)
         run.begin(default_steps, options.get("tensorboard", False))
+        bench.plan_time(run, 4 + 4 * recipe.translates, MOST_JUDGED[bench.kind], fits_alone)
         families = bench.families(run, images[0], recipe, *[source_recipe] * (trains_source or recipe.translates))
-        source, target = bench.feeds(images, families)
+        source, target = bench.feeds(images, families, schedule=run.schedule)
         stages = _Stages(bench, run)
 
         if trains_source:
             stages.fit("source", SOURCE_SHARE, source_recipe, source_settings, source)
+            facts |= bench.check_learnt(run, source, stages.steps)
         if trains_source or recipe.translates:
             stages.keep("source", recipe.source)
         bench.aim_at(targets)
         models = {"source": snapshot(bench.model)}
         if recipe.translates and (restyle := stages.translator(tgt)) is not None:
-            del source  # its cache makes room for the next
-            source = bench.feeds([bench.source_images(restyle)], families)[0]
-            stages.fit("translated", 0.5, source_recipe, source_settings, source)
+            (translated,) = bench.feeds([bench.source_images(restyle)], families, schedule=run.schedule)
+            stages.fit("translated", 0.5, source_recipe, source_settings, translated)
             stages.keep("translated", general.recipe)
             models["translated"] = snapshot(bench.model)
         learnt = target
         if getattr(settings, "tutor", False) and gains_from_tutor(bench) and (tutor := stages.tutor(tgt)):
             learnt = tutored(bench, run, tutor, source, target) or target
-        fitted = getattr(settings, "fitted_teacher", False)
-        if not (fitted and bench.model.trains_head_alone):
-            stages.fit("adapt", 1.0, recipe, settings, source, learnt)
+            stages.outcomes["tutor"] += ", but not used: it is worse on the source" * (learnt is target)
+        if not fits_alone:
+            stages.fit("adapt", 1.0, recipe, settings, translated if "translated" in models else source, learnt)
         if recipe.translates:
             stages.keep("aligned", general.recipe)
 
-        facts: dict[str, Any] = {"target_images": len(targets), "steps": stages.steps, "augmentations": families}
+        facts |= {"steps": stages.steps, "augmentations": families}
+        facts |= {"stages": stages.outcomes | ({"head": DONE} if fitted else {})}
         facts |= {"tutor": DEFAULT_BACKBONE} if learnt is not target else {}
         return run.on_leader_alone(lambda: _conclude(bench, run, models, source, target, fitted, facts))
 
@@ -95,6 +105,11 @@ class _Stages:
 
     def __init__(self, bench: Workbench, run: Run) -> None:
         self.bench, self.run, self.steps = bench, run, 0
+        self.outcomes: dict[str, str] = {}
+
+    def _failed(self, name: str, reason: object, instead: str) -> None:
+        self.outcomes[name] = f"failed: {reason}"
+        log.warning("The %s stage failed, so %s: %s", name, instead, reason)
 
     def _next(self, name: str, share: float) -> Stage:
         general = self.bench.general
@@ -102,6 +117,7 @@ class _Stages:
 
     def fit(self, name: str, share: float, recipe: Recipe, settings: Optimisation, *feeds: Feed) -> None:
         self.steps += self.bench.fit(recipe, settings, self._next(name, share), *feeds)
+        self.outcomes[name] = DONE
 
     def keep(self, name: str, recipe: str) -> None:
         file = self.run.folder / f"{name}.safetensors"
@@ -114,10 +130,13 @@ class _Stages:
         config = {"trained_gmacs": 0} if bench.ranks.device.type == "cuda" else {}
         log.info("Adapting the default backbone first, to label the target for this model.")
         try:
-            adapt(bench.paths, tgt, file, config=config, **stage_options(bench.plan, budget))
+            adapt(bench.paths, tgt, file, **stage_options(bench.plan, budget, config))
+        except LostRank:
+            raise
         except CycaError as error:
-            log.warning("The model teaches itself, since there is no tutor: %s", error)
+            self._failed("tutor", error, "the model teaches itself")
             return None
+        self.outcomes["tutor"] = DONE
         self.steps += budget.steps or 0
         return file
 
@@ -129,14 +148,14 @@ class _Stages:
             tgt,
             folder,
             labeler=self.run.folder / "source.safetensors",
-            config={"recipe": "cycada"} | bench.plan.translator,
-            **stage_options(bench.plan, budget),
+            **stage_options(bench.plan, budget, {"recipe": "cycada"} | bench.plan.translator),
         )
         summary = bench.ranks.on_leader(lambda: summary)
         self.steps += summary["steps"]
         if NAMES[0] in summary["faults"]:
-            log.warning("The generator went wrong, so the model is adapted without translation.")
+            self._failed("translator", f"the generator is {summary['faults'][NAMES[0]]}.", "nothing is translated")
             return None
+        self.outcomes["translator"] = DONE
         checkpoint, preprocessing = load_generator(folder / NAMES[0]), bench.checkpoint.card.preprocessing
         restyler, turn = Restyler(checkpoint.network, bench.ranks.device), threading.Lock()
         threads = torch.get_num_threads()
@@ -172,6 +191,8 @@ def _conclude(
     if bench.general.guard and not verdict.improved:
         bench.model.load_state_dict(models["source"].state_dict())
         chosen = "source"
+    failed = [name for name, outcome in facts["stages"].items() if outcome.startswith("failed")]
+    aside = "".join(f"The {name} stage failed, and the recipe ran without it. " for name in failed) + aside
     reason = f"{aside}{verdict.reason} The {chosen} model is kept."
     log.log(logging.INFO if verdict.improved else logging.WARNING, "%s", reason)
     summary = bench.describe() | facts | {"chosen": chosen, "reason": reason} | verdict.figures

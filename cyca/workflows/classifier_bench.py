@@ -70,10 +70,10 @@ class ClassifierBench(Workbench):
     def source_images(self, to_unit: ToUnit | None = None) -> ImageSet:
         return self.read(self.items, self.labels, to_unit)
 
-    def check_families(self, source: ImageSet, without: Sequence[str] = ()) -> list[str]:
+    def check_families(self, source: ImageSet, without: Sequence[str] = (), seconds: float | None = None) -> list[str]:
         probe = self.model if self.large else self.small_probe(self.checkpoint.card.preprocessing.size)
         tried = [family for family in (FOR_PRETRAINED if self.large else FAMILIES) if family not in without]
-        return safe_families(source, probe, self.large, self.general.seed, tried)
+        return safe_families(source, probe, self.large, self.general.seed, tried, seconds)
 
     def fit(self, recipe: Recipe, settings: Optimisation, stage: Stage, *feeds: Feed) -> int:
         if self.large and len(feeds) == 1 and "ckpt" not in self.files and stage.name == "source":

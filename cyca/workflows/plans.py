@@ -4,7 +4,7 @@ import difflib
 import logging
 import time
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 from cyca.data.tables import read_text
 from cyca.errors import UsageError
 from cyca.files import as_path
+from cyca.methods.cycle_gan import Translation
 from cyca.ranks import Ranks
 from cyca.settings import PathLike, parse_duration
 from cyca.workflows.loading import Hints
@@ -95,6 +96,22 @@ class Plan:
             "--config": [general, self.method, self.source, *[self.translator] * bool(self.translator)],
         }
 
+    def keys_of(self, table: str) -> list[str]:
+        return [f"{table}.{name}" for name in getattr(self, table)]
+
+    def stated(self, *names: str) -> set[str]:
+        """Those of these general settings that the user gave."""
+        return self.general.model_fields_set & set(names)
+
+    def warn_of_unused(self, names: Iterable[str]) -> dict[str, Any]:
+        """Returns what the summary says of them."""
+        if not (names := sorted(names)):
+            return {}
+        log.warning(
+            "--config: nothing in this run reads %s. Remove that, or choose another --recipe.", ", ".join(names)
+        )
+        return {"unused_settings": names}
+
     def every_setting(self, settings: BaseModel, default_steps: int) -> dict[str, Any]:
         steps = None if self.seconds else self.general.steps or default_steps
         return self.general.model_dump() | settings.model_dump() | {"steps": steps}
@@ -122,6 +139,8 @@ def make_plan(out: PathLike, options: TrainingOptions, recipes: Sequence[str], f
     source, translator = config.pop("source", {}), config.pop("translator", {})
     if not isinstance(source, dict) or not isinstance(translator, dict):
         raise UsageError("--config: source and translator are tables of settings. Name the images with --src.")
+    checked(Translation, {name: value for name, value in translator.items() if name not in General.model_fields})
+    checked(General, {name: value for name, value in translator.items() if name in General.model_fields})
     seconds = parse_duration(general.time) if general.time else None
     ranks = Ranks.join(options.get("device", "auto"))
     return Plan(out, general, config, source, translator, seconds, options, started, ranks)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib
 import json
 import logging
 import time
@@ -14,10 +15,11 @@ from cyca.errors import CycaError, UsageError
 from cyca.files import check_replaceable, digest_of_bytes, digest_of_file, locked, run_folder, write_whole, writing_to
 from cyca.training.loop import Budget, Stage
 from cyca.workflows.plans import Plan
+from cyca.workflows.schedule import UNLIMITED
 
 log = logging.getLogger(__name__)
 RUN_VERSION = 1
-SECONDS_TO_FINISH = 6.0  # for judging the result and writing the report
+LEAST_FRACTION = 0.1  # of --time that is left for training, however long the reading took
 
 
 class Run(contextlib.ExitStack):
@@ -31,6 +33,7 @@ class Run(contextlib.ExitStack):
         overwrite = plan.options.get("overwrite", False)
         self.log_file, self.report_file = self.folder / "log.jsonl", self.folder / "report.html"
         self._boards: Any = None
+        self.schedule, self._clock = UNLIMITED, plan.started
         self._notes: dict[str, Any] = self.ranks.on_leader(
             lambda: self._examine(json.loads(json.dumps(identity)), overwrite)
         )
@@ -57,7 +60,7 @@ class Run(contextlib.ExitStack):
             log.info("Nothing to do: %s is finished. More --steps would extend it.", self.out)
             return notes
         self._afresh = bool(changed) or not notes
-        kept = {} if self._afresh else notes["kept"]
+        kept = {"inherited": digests} if self._afresh else notes["kept"]
         return {
             "format_version": RUN_VERSION,
             "identity": identity,
@@ -70,6 +73,20 @@ class Run(contextlib.ExitStack):
         if self.budget == Budget():
             self.budget = Budget(default_steps)
         self.ranks.on_leader(lambda: self._claim(tensorboard))
+        before = time.monotonic()
+        importlib.import_module("torch._dynamo")  # the first optimiser would, for seconds. That is start-up, not work.
+        self._clock += time.monotonic() - before
+
+    def seconds_left(self, spent: float | None = None) -> float | None:
+        if self.budget.seconds is None:
+            return None
+        spent = time.monotonic() - self._clock if spent is None else spent
+        return max(self.budget.seconds - spent - self.schedule.closing_seconds, LEAST_FRACTION * self.budget.seconds)
+
+    def forget(self, *names: str) -> None:
+        """Have the next run make these decisions again."""
+        self._notes["kept"] = {name: value for name, value in self._notes["kept"].items() if name not in names}
+        self.ranks.on_leader(self._save)
 
     def _claim(self, tensorboard: bool) -> None:
         busy = f"--out: another run is writing {self.out}. Wait for it, or choose another name."
@@ -120,13 +137,11 @@ class Run(contextlib.ExitStack):
 
     def stage(self, name: str, seed: int, mixed: bool, share: float = 1.0, after: Budget | None = None) -> Stage:
         """A stage that gets a share of what is left of the budget. Only the last one, with all of it, can grow."""
-        spent = self.once(f"seconds before {name}", lambda: time.monotonic() - self.started)
-        steps, seconds = self.budget.steps, self.budget.seconds
-        if steps is not None:
+        spent = self.once(f"seconds before {name}", lambda: time.monotonic() - self._clock)
+        if (steps := self.budget.steps) is not None:
             budget = Budget(max(steps - (after.steps or 0 if after else 0), 1))
         else:
-            assert seconds is not None
-            budget = Budget(None, max(seconds - spent - SECONDS_TO_FINISH, 0.1 * seconds))
+            budget = Budget(None, self.seconds_left(spent))
         if share < 1:
             part = budget.share(share)
             budget = Budget(**self.once(f"budget of {name}", lambda: asdict(part)))
@@ -148,6 +163,14 @@ class Run(contextlib.ExitStack):
                 lines[line["stage"], line["step"]] = line
         return list(lines.values())
 
+    def set_aside_inherited(self, file: Path) -> bool:
+        """Move a result of the run that --overwrite replaced out of --out, where it would pass for this run's."""
+        inherited = file.is_file() and digest_of_file(file) in self._notes["kept"].get("inherited", ())
+        if inherited:
+            with writing_to(self.folder):
+                file.replace(self.folder / f"previous-{file.name}")
+        return inherited
+
     def publish(self, contents: Mapping[Path, bytes], report: str) -> None:
         write_whole(self.report_file, report.encode(errors="replace"))
         # Noted first, so that a kill between the two writes leaves no file that looks like someone else's.
@@ -165,12 +188,13 @@ class Run(contextlib.ExitStack):
         return self._notes["summary"]
 
 
-def stage_options(plan: Plan, budget: Budget) -> dict[str, Any]:
+def stage_options(plan: Plan, budget: Budget, config: dict[str, Any]) -> dict[str, Any]:
     """For a command that is run as a stage of another, with its files among the other's side files."""
     shared = {
         name: value for name, value in plan.options.items() if name in ("masks", "exclude", "ignore", "range", "device")
     }
     seconds = budget.seconds and f"{max(budget.seconds, 0.1):.1f}s"
+    shared["config"] = plan.general.model_dump(include={"mixed_precision", "pretrained"}) | config
     return shared | {"seed": plan.general.seed, "steps": budget.steps, "time": seconds, "overwrite": True}
 
 

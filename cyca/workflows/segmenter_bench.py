@@ -26,6 +26,7 @@ from cyca.workflows.workbench import Workbench
 log = logging.getLogger(__name__)
 WINDOW_PIXELS = {"cpu": 180_000, "mps": 2**18, "cuda": 2**19}
 TRAINED_MACS_PER_PIXEL = 50_000  # off a GPU; ResNet-18 just fits
+MOST_SHRINKING = 2  # of a side, without a warning
 PATCH_SIDE, PATCHES = 16, 3000
 
 
@@ -65,6 +66,14 @@ class SegmenterBench(Workbench):
         model, card = self.checkpoint.network, self.checkpoint.card
         if missing := [name for name, share in zip(card.classes, self.masks.shares.sum(0), strict=True) if not share]:
             log.warning("The masks of --src never show %s, so the model does not learn that.", listed(missing))
+        frame, size = survey(self.items)[0], card.preprocessing.size
+        if math.prod(frame) > MOST_SHRINKING**2 * math.prod(size):
+            log.warning(
+                "Images of %dx%d are shrunk to %dx%d for training, which loses fine structures. To keep those, cut "
+                "the images into tiles, or raise --size.",
+                *frame[::-1],
+                *size[::-1],
+            )
         if self.general.trained_gmacs is not None:
             model.freeze(1e9 * self.general.trained_gmacs)
         elif self.is_pretrained and self.ranks.device.type != "cuda":
@@ -84,9 +93,9 @@ class SegmenterBench(Workbench):
     def aim_at(self, targets: Sequence[Item]) -> None:
         self.checkpoint = self.checkpoint.with_card(frame=survey(targets)[0])
 
-    def check_families(self, source: ImageSet, without: Sequence[str] = ()) -> list[str]:
+    def check_families(self, source: ImageSet, without: Sequence[str] = (), seconds: float | None = None) -> list[str]:
         torch.manual_seed(seed_of(self.general.seed, "patches"))
         patches, probe = class_patches(source, PATCH_SIDE, PATCHES), self.small_probe((PATCH_SIDE, PATCH_SIDE))
         useful = ("flip", "colour", "tone", "blur", *["texture"] * (not self.model.frozen_macs))
         tried = [family for family in useful if family not in without]
-        return ["zoom", *safe_families(patches, probe, False, self.general.seed, tried)]
+        return ["zoom", *safe_families(patches, probe, False, self.general.seed, tried, seconds)]

@@ -5,18 +5,26 @@ from typing import Any, Unpack
 
 import torch
 
+from cyca.data.labels import original_of
 from cyca.data.sets import ImageSet, turn_in_class
+from cyca.methods.interpolation import FRACTIONS, keep_best_blend
 from cyca.methods.recipes import MODEL_RECIPES, names_in
+from cyca.nets.models import TaskModel
 from cyca.reports import page
 from cyca.settings import PathLike
-from cyca.training.feeds import Feed
+from cyca.training.feeds import Feed, cached
 from cyca.training.loop import seed_of
+from cyca.training.method import snapshot
 from cyca.workflows.benches import Sources, open_bench
 from cyca.workflows.plans import TrainingOptions, make_plan
+from cyca.workflows.runs import Run
 from cyca.workflows.workbench import Workbench
 
 log = logging.getLogger(__name__)
 MOST_HELD_OUT = {"classifier": 1000, "segmenter": 100}
+ONE_IN = 20  # of each class is held out
+ONE_IN_FEW, FEW_HELD_OUT = 5, 200  # fine-tuning needs evidence even from a handful of images
+FINE_TUNING_EPOCHS, LEAST_FINE_TUNING_STEPS = 40, 100  # longer, and a handful of images is learnt by heart
 
 
 def train_model(src: Sources, out: PathLike, **options: Unpack[TrainingOptions]) -> dict[str, Any]:
@@ -26,56 +34,69 @@ def train_model(src: Sources, out: PathLike, **options: Unpack[TrainingOptions])
 
 
 def train_on(bench: Workbench) -> dict[str, Any]:
-    plan, options = bench.plan, bench.options
+    plan, options, fine_tunes = bench.plan, bench.options, "ckpt" in bench.files and bench.general.guard
     recipe = bench.recipe_in(MODEL_RECIPES)
     with bench.open_run("train model") as run:
         if run.summary is not None:
             return run.summary if bench.ranks.leads else {}
         bench.load()
         settings = bench.settings(recipe, plan.source | plan.method)
+        unused = plan.warn_of_unused([*bench.unused(settings, plan.source | plan.method), *plan.keys_of("translator")])
         images = bench.source_images()
         default_steps = max(settings.steps, bench.least_epochs * len(images) // settings.batch_size)
+        if fine_tunes:
+            enough = max(FINE_TUNING_EPOCHS * len(images) // settings.batch_size, LEAST_FINE_TUNING_STEPS)
+            default_steps = min(default_steps, enough)
         if options.get("dry_run"):
-            return run.on_leader_alone(lambda: bench.dry_run(settings, default_steps))
+            return run.on_leader_alone(lambda: bench.dry_run(settings, default_steps) | unused)
         run.begin(default_steps, options.get("tensorboard", False))
-        images, held_out = _hold_out(images, plan.general.seed, MOST_HELD_OUT[bench.kind])
+        bench.plan_time(run, passes=1 + len(FRACTIONS) * fine_tunes, most_scored=MOST_HELD_OUT[bench.kind])
+        most = run.schedule.scored_images or MOST_HELD_OUT[bench.kind]
+        images, held_out = _hold_out(images, plan.general.seed, most, fine_tunes)
         families = bench.families(run, images, recipe)
-        (feed,) = bench.feeds([images], families, recipe.caches)
-        steps = bench.fit(recipe, settings, run.stage("source", plan.general.seed, plan.general.mixed_precision), feed)
-
-        def finish() -> dict[str, Any]:
-            classes, summary = (
-                bench.checkpoint.card.classes,
-                bench.describe() | {"steps": steps, "augmentations": families},
-            )
-            sections, verdict = (
-                [page.curves(run.history())],
-                "There were too few images to hold any out, so the model has no score.",
-            )
-            if len(held_out):
-                scores = bench.task.scores(Feed(held_out, bench.model, bench.task, ()).confusion(bench.model), classes)
-                summary |= {"held_out_images": len(held_out), f"held_out_{bench.task.score}": scores[bench.task.score]}
-                verdict = f"On {len(held_out)} held-out images, {bench.task.score} is {scores[bench.task.score]:.1%}."
-                per_class = scores["per_class"]
-                sections.append(
-                    page.Section(
-                        "Classes",
-                        "On the held-out images.",
-                        rows=list(per_class),
-                        columns={bench.task.score: list(per_class.values())},
-                    )
-                )
-            log.info("%s", verdict)
-            return run.finish(
-                {plan.out: bench.saved(steps=steps)}, page.render(plan.out.name, verdict, summary, sections), summary
-            )
-
-        return run.on_leader_alone(finish)
+        (feed,) = bench.feeds([images], families, recipe.caches, run.schedule)
+        start = snapshot(bench.model) if fine_tunes else None
+        stage = run.stage("source", plan.general.seed, plan.general.mixed_precision)
+        steps = bench.fit(recipe, settings.within(plan.seconds, run.schedule.forward_seconds), stage, feed)
+        facts = {"steps": steps, "augmentations": families} | unused
+        facts |= {} if fine_tunes else bench.check_learnt(run, feed, steps)
+        return run.on_leader_alone(lambda: _conclude(bench, run, held_out, start, facts))
 
 
-def _hold_out(images: ImageSet, seed: int, most: int) -> tuple[ImageSet, ImageSet]:
-    """Every twentieth image of each class, so that a small class keeps all of its own."""
+def _conclude(
+    bench: Workbench, run: Run, held_out: ImageSet, start: TaskModel | None, facts: dict[str, Any]
+) -> dict[str, Any]:
+    summary, score, sections = bench.describe() | facts, bench.task.score, [page.curves(run.history())]
+    feed = Feed(held_out, bench.model, bench.task, ())
+    verdict = "There were too few images to hold any out, so the model has no score."
+    if start is not None:
+        feed = cached([feed], bench.general.seed)[0] if len(feed) else feed
+        summary["change_kept"], summary[f"held_out_{score}_before"] = keep_best_blend(bench.model, start, feed)
+    if len(held_out):
+        scores = bench.task.scores(feed.confusion(bench.model), bench.checkpoint.card.classes)
+        summary |= {"held_out_images": len(held_out), f"held_out_{score}": scores[score]}
+        verdict = f"On {len(held_out)} held-out images, {score} is {scores[score]:.1%}."
+        rows, values = list(scores["per_class"]), list(scores["per_class"].values())
+        sections.append(page.Section("Classes", "On the held-out images.", rows=rows, columns={score: values}))
+    if (kept := summary.get("change_kept")) is not None:
+        blend = f"The model keeps {kept:.0%} of what fine-tuning changed."
+        verdict += f" {blend if kept else 'Fine-tuning did not help, so the weights of --ckpt are kept.'}"
+    log.log(logging.WARNING if kept == 0 else logging.INFO, "%s", verdict)
+    report = page.render(run.out.name, verdict, summary, sections)
+    return run.finish({run.out: bench.saved(steps=facts["steps"])}, report, summary)
+
+
+def _hold_out(images: ImageSet, seed: int, most: int, fine_tunes: bool) -> tuple[ImageSet, ImageSet]:
+    """Every twentieth image of each class, so that a small class keeps all of its own. Copies go with their image."""
+    firsts: dict[str, int] = {}
+    plainest = sorted(range(len(images)), key=lambda index: len(images.items[index].relative))
+    groups = torch.empty(len(images), dtype=torch.int64)
+    groups[plainest] = torch.tensor([firsts.setdefault(original_of(images.items[index]), index) for index in plainest])
     order = torch.randperm(len(images), generator=torch.Generator().manual_seed(seed_of(seed, "held out")))
-    held = turn_in_class(images.classes_of(order)) % 20 == 19
-    held &= held.cumsum(0) <= most
-    return images.part(order[~held].sort().values), images.part(order[held])
+    order = order[groups[order] == order]
+    turns = turn_in_class(images.classes_of(order))
+    held = turns % ONE_IN == ONE_IN - 1
+    if fine_tunes and held.sum() < FEW_HELD_OUT:
+        held, most = turns % ONE_IN_FEW == 1, min(most, FEW_HELD_OUT)
+    chosen = order[held & (held.cumsum(0) <= most)]
+    return images.part((~torch.isin(groups, chosen)).nonzero()[:, 0]), images.part(chosen)

@@ -1,5 +1,6 @@
 """`cyca train translator`: two generators from two unpaired folders."""
 
+import functools
 import json
 import logging
 import math
@@ -14,22 +15,25 @@ from cyca.data.labels import class_names, labelled_items
 from cyca.data.layout import Layout
 from cyca.data.masks import has_masks
 from cyca.data.selection import select
-from cyca.data.sets import KEPT_BYTES, digests_of
+from cyca.data.sets import KEPT_BYTES, ImageSet, as_unit, digests_of
+from cyca.devices import seconds_of
 from cyca.errors import CycaError, UsageError
 from cyca.files import as_path, check_not_input, digest_of_bytes, digest_of_file, named_files
 from cyca.methods.cycle_gan import CycleGan, Translation
 from cyca.methods.recipes import TRANSLATOR_RECIPES, translation_defaults
-from cyca.methods.regions import Labeler, clusters
+from cyca.methods.regions import FITTED_FRAMES, Labeler, clusters
+from cyca.methods.supervised import Supervision
 from cyca.nets.generators import Generator, GeneratorShape, build_generator
 from cyca.nets.segmenter import Segmenter
 from cyca.nets.textures import EarlyFeatures
 from cyca.settings import PathLike, parse_range
-from cyca.training.galleries import Gallery
+from cyca.training.galleries import Annotate, Gallery
 from cyca.training.loop import Budget, seed_of, train
 from cyca.workflows.benches import Sources, paths_of, source_layouts
-from cyca.workflows.loading import load_labeler
-from cyca.workflows.plans import Plan, TrainingOptions, make_plan
+from cyca.workflows.loading import Hints, load_labeler
+from cyca.workflows.plans import General, Plan, TrainingOptions, checked, make_plan
 from cyca.workflows.runs import Run, stage_options
+from cyca.workflows.schedule import Schedule
 from cyca.workflows.targets import by_content
 from cyca.workflows.training import train_model
 from cyca.workflows.translator_setup import Domain, generator_shapes, stored_sizes
@@ -37,6 +41,8 @@ from cyca.workflows.translator_watch import NAMES, Watcher
 
 log = logging.getLogger(__name__)
 LABELER_SHARE = 0.2
+# Under --time: for each domain's regions; frames to cluster, for each second of it; for the last sheet and report.
+ANNOTATING_FRACTION, FITTED_FRAMES_PER_SECOND, CLOSING_SECONDS = 0.08, 0.3, 2.0
 MOST_IMAGES, MOST_ANNOTATED_ON_CPU = 50_000, 200
 
 
@@ -49,6 +55,8 @@ def train_translator(
     **options: Unpack[TrainingOptions],
 ) -> dict[str, Any]:
     """Train both generators, and return the summary that `--json` prints. Its `faults` name any that went wrong."""
+    if foreign := [name for name in ("ckpt", "key", *Hints.__annotations__) if name != "arch" and options.get(name)]:
+        raise UsageError(f"{foreign[0]} is not an option of `train translator`. Drop it.")
     plan = make_plan(out, options, list(TRANSLATOR_RECIPES), folder=True)
     general, ranks, files = plan.general, plan.ranks, [plan.out / name for name in NAMES]
     paths = paths_of(src)
@@ -82,14 +90,17 @@ def train_translator(
         generators = [_for_training(shape, seed_of(general.seed, side)) for side, shape in enumerate(shapes)]
         sizes = stored_sizes(domains, shapes, generators[0].multiple, settings.crop)
         images = [domain.read(size) for domain, (size, _) in zip(domains, sizes, strict=True)]
-        facts = {"kind": "translator", "recipe": general.recipe, "network": str(shapes[0])}
-        facts |= {"source_images": len(sources), "target_images": len(targets)}  # type: ignore[dict-item]
+        facts: dict[str, Any] = {"kind": "translator", "recipe": general.recipe, "network": str(shapes[0])}
+        facts |= {"source_images": len(sources), "target_images": len(targets)}
+        facts["device"], uses_labels = str(ranks.device), bool(settings.semantic or settings.regions)
+        trains_labeler = uses_labels and labelled and labeler is None
+        facts |= _check_settings(plan, settings, trains_labeler)
         if options.get("dry_run"):
             return facts | {"settings": plan.every_setting(settings, settings.steps)} if ranks.leads else {}
         run.begin(settings.steps, options.get("tensorboard", False))
 
-        spent, uses_labels = Budget(), bool(settings.semantic or settings.regions)
-        if uses_labels and labelled and labeler is None:
+        run.schedule, spent = Schedule(closing_seconds=CLOSING_SECONDS), Budget()
+        if trains_labeler:
             given["labeler"], spent = _train_labeler(paths, plan, run)
         model: Any = load_labeler(given["labeler"], sources).network if uses_labels and "labeler" in given else None
         torch.manual_seed(seed_of(general.seed, "translator"))
@@ -97,22 +108,26 @@ def train_translator(
             None if model is None else Labeler(model.to(ranks.device, memory_format=torch.channels_last), sizes[0][1])
         )
         annotators: Sequence[Any] = [None, None]
+        weights = given.get("weights", general.pretrained)
         kinds, heavy = 1, not small and ranks.device.type == "cpu"
         if settings.regions and judge is not None and (isinstance(model, Segmenter) or small):
             outputs = judge(torch.zeros(1, 1, *sizes[0][1], device=ranks.device)).shape[1]
             annotators, kinds = ([judge.answers] * 2, outputs) if outputs <= 255 else (annotators, 1)
         elif settings.regions and not small:
-            annotators = clusters(images, sizes[0][0], settings.regions, given.get("weights", True), ranks.device)
+            frames = min(FITTED_FRAMES, max(int((plan.seconds or 1e9) * FITTED_FRAMES_PER_SECOND), 2))
+            annotators = clusters(images, sizes[0][0], settings.regions, weights, ranks.device, frames)
             kinds = settings.regions
         galleries = []
         for side, (one, (size, crop)) in enumerate(zip(images, sizes, strict=True)):
             capacity = min(
                 KEPT_BYTES // (6 * math.prod(size)), MOST_ANNOTATED_ON_CPU if heavy and kinds > 1 else MOST_IMAGES
             )
-            galleries.append(Gallery(one, crop, max(capacity, 2), seed_of(general.seed, side), annotators[side]))
+            timely = run.once(f"gallery {side}", functools.partial(_affordable, one, annotators[side], run))
+            count, seed = max(min(capacity, timely or capacity), 2), seed_of(general.seed, side)
+            galleries.append(Gallery(one, crop, count, seed, annotators[side], not timely or timely > 4 * count))
         # With --weights there may be no connection, so texture is then measured by plain filters.
         downloads = settings.moments and settings.regions and "weights" not in given
-        texture = EarlyFeatures().to(ranks.device) if downloads else None
+        texture = EarlyFeatures().to(ranks.device) if downloads and general.pretrained else None
         method = CycleGan(
             generators, galleries, settings, judge if settings.semantic else None, kinds, ranks.device, texture
         )
@@ -127,6 +142,21 @@ def train_translator(
                 watcher.publish(finished=False)
             raise
         return run.on_leader_alone(lambda: watcher.publish(finished=True))
+
+
+def _check_settings(plan: Plan, settings: Translation, trains_labeler: bool) -> dict[str, Any]:
+    """Before any training, so that a mistake under [source] is found at once."""
+    checked(Supervision, {name: value for name, value in plan.source.items() if name not in General.model_fields})
+    unused = [*settings.unused() & plan.method.keys(), *plan.stated("trained_gmacs", "augmentations", "guard")]
+    return plan.warn_of_unused([*unused, *plan.keys_of("translator"), *plan.keys_of("source") * (not trains_labeler)])
+
+
+def _affordable(images: ImageSet, annotate: Annotate | None, run: Run) -> int | None:
+    """How many of a domain's images there is time to find the regions of."""
+    if annotate is None or (left := run.seconds_left()) is None:
+        return None
+    x = as_unit(images.take(torch.arange(2))[0])
+    return max(int(ANNOTATING_FRACTION * left * len(x) / seconds_of(lambda: annotate(x))), 2)
 
 
 def _is_labelled(layout: Layout, path: Path) -> bool:
@@ -147,5 +177,5 @@ def _train_labeler(paths: list[Path], plan: Plan, run: Run) -> tuple[Path, Budge
     if plan.general.steps or plan.seconds:
         budget = run.stage("labeler", 0, True, LABELER_SHARE).budget
     log.info("Training a model on the labels of --src first, to judge what translation keeps.")
-    train_model(paths, file, config=plan.source, weights=plan.options.get("weights"), **stage_options(plan, budget))
+    train_model(paths, file, weights=plan.options.get("weights"), **stage_options(plan, budget, plan.source))
     return file, budget

@@ -78,7 +78,8 @@ class Watcher:
                 sound[run.out / name] = content
             elif finished:
                 write_whole(run.folder / f"rejected-{name}", content)
-                earlier = f" {run.out} keeps an earlier, sound one." * (run.out / name).exists()
+                earlier = " So is the previous run's." * run.set_aside_inherited(run.out / name)
+                earlier += f" {run.out} keeps an earlier, sound one." * (run.out / name).exists()
                 sentences[-1] += f" It is set aside in {run.folder}.{earlier}"
             faults |= {name: fault} if fault else {}
         summary = self.facts | {

@@ -1,7 +1,9 @@
 """What `train model` and `adapt` both need before their first step: data, a model, and the two joined."""
 
 import json
-from collections.abc import Sequence
+import logging
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch
 from cyca.checkpoints.format import ModelCheckpoint, kind_of
 from cyca.data.layout import Item, Layout
 from cyca.data.sets import ImageSet, ToUnit, digests_of
-from cyca.errors import UsageError
+from cyca.errors import CycaError, UsageError
 from cyca.files import check_not_input, digest_of_bytes, digest_of_file, named_files, run_folder
 from cyca.methods.recipes import Recipe
 from cyca.nets.backbones import DEFAULT_BACKBONE, Architecture, architecture_named, usual_input
@@ -26,8 +28,13 @@ from cyca.training.loop import Stage, seed_of, train
 from cyca.workflows.loading import Hints, stated_preprocessing
 from cyca.workflows.plans import Plan
 from cyca.workflows.runs import Run
+from cyca.workflows.schedule import UNLIMITED, Schedule, make_schedule
 
+log = logging.getLogger(__name__)
 SMALL_SIDE = 64
+LEAST_LEARNT = 0.25  # of the way from chance to perfect, by the mean recall of the classes
+CHECKED = {"classifier": 256, "segmenter": 16}  # images
+TRIAL_STEPS = 20  # whoever asks for fewer is trying the command out, and expects no model
 _SHAPES = {"classifier": "class folders, a list or a CSV", "segmenter": "images/ beside masks/"}
 
 
@@ -80,7 +87,7 @@ class Workbench:
     def source_images(self, to_unit: ToUnit | None = None) -> ImageSet:
         raise NotImplementedError
 
-    def check_families(self, source: ImageSet, without: Sequence[str] = ()) -> list[str]:
+    def check_families(self, source: ImageSet, without: Sequence[str] = (), seconds: float | None = None) -> list[str]:
         raise NotImplementedError
 
     def aim_at(self, targets: Sequence[Item]) -> None:
@@ -146,16 +153,58 @@ class Workbench:
         every = self.plan.every_setting(settings, default_steps)
         return self.describe() | {"preprocessing": self.checkpoint.card.preprocessing.model_dump(), "settings": every}
 
+    def unused(self, settings: Optimisation, stated: Collection[str]) -> set[str]:
+        """Those of the stated settings that have no effect on this model."""
+        of_backbone = {"ascent_share", "ascent_levels"} if self.model.frozen_macs else set()
+        of_encoder = {"encoder_share"} if self.model.trains_head_alone else set()
+        return (settings.unused() | of_backbone | of_encoder) & set(stated)
+
+    def plan_time(self, run: Run, passes: int, most_scored: int, fits_head: bool = False) -> None:
+        if (left := run.seconds_left()) is not None:
+            fields = run.once(
+                "schedule", lambda: asdict(make_schedule(self.model, left, passes, most_scored, fits_head))
+            )
+            run.schedule = Schedule(**fields)
+
+    def check_learnt(self, run: Run, source: Feed, steps: int) -> dict[str, Any]:
+        """Refuse a model that cannot tell its own training images apart. Returns what the summary says of that."""
+
+        def measure() -> float:
+            sample = source.images.part(source.members).spread(CHECKED[self.kind], torch.Generator().manual_seed(0))
+            confusion = source.confusion(self.model, sample)
+            counts = confusion.sum(1)
+            recall, chance = (confusion.diagonal()[counts > 0] / counts[counts > 0]).mean(), 1 / (counts > 0).sum()
+            return float((recall - chance) / (1 - chance)) if chance < 1 else 1.0
+
+        if not self.general.guard or (learnt := self.ranks.on_leader(measure)) >= LEAST_LEARNT:
+            return {}
+        fault = (
+            f"After {steps} steps the model has not learnt --src. On its own training images it got "
+            f"{max(learnt, 0):.0%} of the way from chance to perfect"
+        )
+        if self.general.steps and steps < TRIAL_STEPS:
+            log.warning("%s. It will only do for trying the commands out.", fault)
+            return {"learnt": False}
+        run.forget("budget of source", "seconds before source")
+        raise CycaError(
+            f"{fault}, so it is not written. Check the labels with `cyca info`, or run the command again with more "
+            f"{'--time' if self.plan.seconds else '--steps'}, which goes on from here."
+        )
+
     def families(self, run: Run, source: ImageSet, *recipes: Recipe) -> list[str]:
         linear = self.kind == "classifier" and self.model.trains_head_alone
         if self.general.augmentations is not None or not any(recipe.augments for recipe in recipes) or linear:
             return self.general.augmentations or []
-        return run.once("augmentations", lambda: self.check_families(source, recipes[0].leaves_out))
+        return run.once(
+            "augmentations", lambda: self.check_families(source, recipes[0].leaves_out, run.schedule.check_seconds)
+        )
 
-    def feeds(self, sets: Sequence[ImageSet], families: Sequence[str], caches: bool = True) -> list[Feed]:
+    def feeds(
+        self, sets: Sequence[ImageSet], families: Sequence[str], caches: bool = True, schedule: Schedule = UNLIMITED
+    ) -> list[Feed]:
         mixed = self.general.mixed_precision
         feeds = [self.feed_kind(one, self.model, self.task, families, mixed) for one in sets]
-        return cached(feeds, self.general.seed) if caches else feeds
+        return cached(feeds, self.general.seed, schedule.cached_views, schedule.refilled_views) if caches else feeds
 
     def fit(self, recipe: Recipe, settings: Optimisation, stage: Stage, *feeds: Feed) -> int:
         """Train the model through one stage, and leave it with the result. Returns the number of steps."""
@@ -172,6 +221,7 @@ class Workbench:
         return {
             "kind": card.kind,
             "recipe": self.general.recipe,
+            "device": str(self.ranks.device),
             "network": str(card.architecture),
             "classes": len(card.classes),
             "source_images": len(self.items),
