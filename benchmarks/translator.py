@@ -13,7 +13,7 @@ from PIL import Image
 from plain_cyclegan import plain_step
 
 import cyca
-from cyca.data.layout import recognise
+from cyca.data.discovery.recognition import recognise
 from cyca.devices import keep_freed_memory
 from cyca.inference.style_distance import Styles, kernel_distance
 from cyca.methods.cycle_gan import CycleGan, Translation

@@ -27,7 +27,7 @@ TRAIN = "train", "model", "--src", "src", "--out", "m.safetensors"
 @pytest.fixture
 def clock(monkeypatch):
     """Each image takes `cost` seconds through each convolution."""
-    clock = type("Clock", (), {"now": 0.0, "cost": 0.001})()
+    clock = type("Clock", (), {"now": 0.0, "cost": 0.002})()
     forward = nn.Conv2d.forward
 
     def counted(layer, x):
@@ -66,8 +66,8 @@ def test_time_covers_the_whole_command_and_training_gets_most(clock, command, dr
 
 @pytest.mark.parametrize("command", [TRAIN, ADAPT], ids=["train", "adapt"])
 def test_a_model_that_has_not_learnt_its_source_is_a_failure_and_more_time_goes_on(clock, command):
-    for index in range(300):  # the labels mean nothing
-        save(f"src/{index % 3}/{index}.png", photo(16, 16, seed=index))
+    for index in range(300):  # each picture is in every class
+        save(f"src/{index % 3}/{index}.png", photo(16, 16, seed=index // 3))
     bars("tgt", 3)
     config = write("c.toml", "batch_size = 8\naugmentations = []\n" + "[source]\nbatch_size = 8" * (command is ADAPT))
     said = cyca(*command, "--time", "2s", "--config", config, status=1).stderr

@@ -91,7 +91,7 @@ def test_bad_files_are_named_before_the_first_step():
         (["a.png", "b.png"], "no labels"),
         (["x/a.png", "x/b.png"], "one class"),
         (["x/a.png", "y/a.png", "b.png"], "b.png lies outside"),
-        (["train/x/a.png", "test/x/a.png"], "splits"),
+        (["train/a.png", "test/a.png"], "train split of src has no labels"),
     ],
 )
 def test_folders_that_are_not_labelled(names, said):

@@ -138,7 +138,7 @@ def predict(as_json: bool, **arguments: Any) -> bool:
 @click.option(
     "--ckpt", metavar="FILE", required=True, help="A classifier or segmenter, its .onnx file, or a generator."
 )
-@click.option("--src", metavar="PATH", required=True, help="Class folders, a list or CSV, or images/ beside masks/.")
+@click.option("--src", metavar="PATH", required=True, help="Class folders, a list or CSV, or images with masks.")
 @click.option("--tgt", metavar="PATH", help="For a generator: images in the wanted style.")
 @click.option("--labeler", metavar="FILE", help="For a generator: a model whose answers should survive.")
 @click.option("--weights", metavar="FILE", help="For a generator: ResNet-18's weights, in place of a download.")

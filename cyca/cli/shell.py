@@ -106,7 +106,7 @@ exclude_option = click.option(
     "--exclude", metavar="GLOB", multiple=True, help="Leave out the files that match. Repeatable."
 )
 masks_option = click.option(
-    "--masks", metavar="PATH|none", help="The folder of --src's masks, or none.  [default: found by their content]"
+    "--masks", metavar="PATH|none", help="The folder of --src's masks, a pattern such as '*_gt.png', or none."
 )
 subset_options = options(
     masks_option,

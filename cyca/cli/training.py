@@ -27,7 +27,7 @@ source_option = click.option(
     metavar="PATH",
     required=True,
     multiple=True,
-    help="Class folders, a `path label` list, a CSV, or images/ beside masks/. Repeatable.",
+    help="Class folders, a `path label` list, a CSV, or images with masks. Repeatable.",
 )
 model_making_options = options(
     click.option("--steps", type=int, metavar="N", help="Train for this many steps in all."),
@@ -141,7 +141,7 @@ def adapt(as_json: bool, **arguments: Any) -> None:
 
 
 @click.command()
-@click.option("--src", metavar="PATH", required=True, help="Class folders, a list or CSV, or images/ beside masks/.")
+@click.option("--src", metavar="PATH", required=True, help="Class folders, a list or CSV, or images with masks.")
 @click.option("--out", metavar="DIR", required=True, help="Gets the samples, in the layout of --src.")
 @click.option("--ckpt", metavar="FILE", help="The model that they should be hard for.  [default: train one first]")
 @click.option("--copies", type=int, default=3, metavar="K", help="Samples of each image.")

@@ -1,108 +1,111 @@
 """Choosing between a model and its adapted form without target labels.
 
-Confidence is no guide, because training raises it whether or not the answers are right. Nor is an even spread of
-classes, which a skewed target does not have. So each model's answers are judged by the other model's features.
+The burden of proof is on the adapted model: each referee must side with it where the two disagree. The weights here
+were chosen on a bank of improved and harmed models, which benchmarks/guard.py builds.
 """
+
+import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from cyca.methods.neighbours import mutual_neighbours
+from cyca.methods import referees
 from cyca.nets.models import TaskModel
-from cyca.training.evidence import Side, Verdict
+from cyca.tasks.base import confusion_matrix
+from cyca.tasks.segmentation import Segmentation
+from cyca.training.evidence import Side, Verdict, describe_points, observe
 from cyca.training.feeds import Feed
 
-SOURCE_SAMPLE, TARGET_SAMPLE = 1000, 3000
-SCENES = 60
-NEIGHBOURS = 5
+MOST_JUDGED = {"classifier": 3000, "segmenter": 60}  # images of the target
+MOST_KNOWN = 1000  # and of the source
+CHANGE_COST = 0.05  # of each changed prediction: a lead within this is chance
+NARROWING_COST = 0.25  # of the entropy that the class frequencies lose, since self-training feeds the largest class
+COLLAPSE = {True: 0.6, False: 0.9}  # of the way to chance on the source, by whether the model still trains on it
+ONE_CLASS, SEVERAL_CLASSES = 0.95, 0.8  # the largest class's part of the target
+SOURCE_LOSS, SOURCE_LOSS_PER_CHANGE = 0.04, 0.1  # a segmenter's, beyond which classes are spilling over
+_REFEREES = {
+    "lead_by_neighbours": "look-alike target images",
+    "lead_by_source": "the source's labels, carried over to the target",
+}
 
 
-def judge(before: TaskModel, after: TaskModel, source: Feed, target: Feed, fair: bool = True) -> Verdict:
-    """The source is not `fair` ground if it was translated to please one of the models."""
-    scenes = source.of_scenes
-    known = source.sample(SCENES if scenes else SOURCE_SAMPLE)
-    positions = target.sample(SCENES if scenes else TARGET_SAMPLE)
-    sides, on_source = {}, {}
-    for when, model in ("before", before), ("after", after):
-        source_features, logits, _ = _points(source, model, known)
-        on_source[when], classes = logits.argmax(1), list(map(str, range(logits.shape[1])))
-        score = source.task.scores(source.confusion(model, known), classes)[source.task.score]
-        target_features, logits, masks = _points(target, model, positions)
-        sides[when] = Side(score, source_features, target_features, logits.softmax(1), masks)
-    old, new = sides["before"], sides["after"]
-    figures = {
-        f"source_{source.task.score}_before": old.source_score,
-        f"source_{source.task.score}_after": new.source_score,
-        "answers_changed": (old.labels != new.labels).float().mean().item(),
-        "coherence_before": coherence(old.labels, new.target_features),
-        "coherence_after": coherence(new.labels, old.target_features),
+def judge(
+    before: TaskModel, afters: Mapping[str, TaskModel], source: Feed, target: Feed, most: int, tied: bool
+) -> dict[str, Verdict]:
+    """Each candidate against the model that it began as. `tied` ones went on training on the source as it is."""
+    known, positions = source.sample(min(most, MOST_KNOWN)), target.sample(most)
+    old, verdicts = observe(before, source, known, target, positions), {}
+    first = pixel_labels(before, old, (source, known), (target, positions))
+    for name, after in afters.items():
+        new = observe(after, source, known, target, positions)
+        # A trained backbone leans towards its own model's predictions, so each gets a say.
+        labels = first + ([] if after.frozen_macs else pixel_labels(after, new, (source, known), (target, positions)))
+        improved, reason, figures = decide(old, new, labels, tied)
+        scores = {
+            f"source_{source.task.score}_{when}": one.source_score for when, one in (("before", old), ("after", new))
+        }
+        figures = {name: round(value, 4) for name, value in (scores | figures).items()}
+        verdicts[name] = Verdict(improved, reason, figures, {"before": old, "after": new}, positions)
+    return verdicts
+
+
+def pixel_labels(model: TaskModel, side: Side, *samples: tuple[Feed, Tensor]) -> list[Tensor]:
+    """The referees' labels for a segmenter's points, from its backbone. `samples` are the source's and the target's."""
+    if side.masks is None:
+        return []
+    source, target = (describe_points(model, *sample) for sample in samples)
+    return referees.pixel_labels(source, side.source_labels, target, len(side.shares))
+
+
+def decide(old: Side, new: Side, pixel_labels: list[Tensor], tied: bool) -> tuple[bool, str, dict[str, float]]:
+    """Whether to hand back the new model, why, and the figures. Only a segmenter has `pixel_labels`."""
+    changed = (old.labels != new.labels).float().mean().item()
+    leads = _pixel_leads(old, new, pixel_labels) if pixel_labels else _image_leads(old, new, changed)
+    objection = _damage(old, new, changed, tied, bool(pixel_labels))
+    if objection is None and (lead := leads[weakest := min(leads, key=leads.__getitem__)]) <= 0:
+        objection = (
+            f"There is no evidence that adapting helped. It changed {changed:.1%} of the predictions, and judged by "
+            f"{_REFEREES[weakest]}, it is {-100 * lead:.1f} points behind."
+        )
+    support = ", and ".join(f"{100 * lead:.1f} points ahead by {_REFEREES[name]}" for name, lead in leads.items())
+    approval = f"Adapting changed {changed:.1%} of the predictions. The adapted model is {support}."
+    return objection is None, objection or approval, {"answers_changed": changed, **leads}
+
+
+def _image_leads(old: Side, new: Side, changed: float) -> dict[str, float]:
+    """A model's features all but spell out its own predictions, so the new ones never judge alone."""
+    classes, by_source = len(old.shares), []
+    votes = referees.propagated(old.target_features, old.labels, old.labels == new.labels, classes)
+    by_neighbours = (votes.gather(1, new.labels[:, None]) - votes.gather(1, old.labels[:, None])).mean().item()
+    for sides in [old], [old, new]:
+        sources, targets = [side.source_features for side in sides], [side.target_features for side in sides]
+        labels = referees.image_labels(sources, old.source_labels, targets, classes)
+        by_source.append(((new.labels == labels).float() - (old.labels == labels).float()).mean().item())
+    entropies = [torch.special.entr(torch.tensor(side.shares)).sum().item() / math.log(classes) for side in (old, new)]
+    return {
+        "lead_by_neighbours": by_neighbours - CHANGE_COST * changed,
+        "lead_by_source": sum(by_source) / 2 - NARROWING_COST * max(entropies[0] - entropies[1], 0),
     }
-    figures = {name: round(value, 4) for name, value in figures.items()}
-    objection = _objection(old, new, figures, (on_source["before"] != on_source["after"]).float().mean().item(), fair)
-    approval = (
-        f"Adapting changed {figures['answers_changed']:.1%} of the answers. Look-alike target images agreed "
-        f"{figures['coherence_before']:.1%} of the time before and {figures['coherence_after']:.1%} after, and "
-        "there is no "
-        "sign of harm."
-    )
-    return Verdict(objection is None, objection or approval, figures, sides, positions)
 
 
-def _points(feed: Feed, model: TaskModel, positions: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Features and logits of each image, or of the same random points in them for every model, with the masks."""
-    random, count, parts = torch.Generator().manual_seed(0), -(-TARGET_SAMPLE // len(positions)), []
-    for features, logits, _ in feed.passes(model, positions):
-        masks = logits.max(1).indices
-        if logits.ndim == 4:
-            grid = (torch.rand(len(logits), 1, count, 2, generator=random) * 2 - 1).to(logits.device)
-            features, logits = (
-                F.grid_sample(one, grid, "nearest", "border", False).movedim(1, -1).flatten(0, 2)
-                for one in (features, logits)
-            )
-        parts.append((features.nan_to_num(), logits.nan_to_num(), masks))
-    features, logits, masks = map(torch.cat, zip(*parts, strict=True))
-    return features, logits, masks if masks.ndim == 3 else None
+def _pixel_leads(old: Side, new: Side, pixel_labels: list[Tensor]) -> dict[str, float]:
+    def miou(truth: Tensor, side: Side) -> float:
+        confusion = confusion_matrix(truth, side.labels, len(side.shares))
+        return Segmentation().scores(confusion, list(map(str, range(len(confusion)))))["miou"]
+
+    return {"lead_by_source": sum(miou(truth, new) - miou(truth, old) for truth in pixel_labels) / len(pixel_labels)}
 
 
-def coherence(labels: Tensor, features: Tensor) -> float:
-    """How often look-alike images get one answer, beyond what the class shares give by chance (Cohen's kappa)."""
-    nearest, mutual = mutual_neighbours(features, NEIGHBOURS)
-    agreement = (labels[nearest] == labels[:, None])[mutual].float().mean().item()
-    chance = (labels.bincount() / len(labels)).square().sum().item()
-    return (agreement - chance) / (1 - chance) if chance < 1 else 0.0
-
-
-def _objection(old: Side, new: Side, figures: dict[str, float], changed_on_source: float, fair: bool) -> str | None:
-    changed, chance = figures["answers_changed"], 1 / len(old.shares)
-    lost = old.source_score - new.source_score
-    fell = f"from {old.source_score:.1%} to {new.source_score:.1%}"
-    if lost > 0.6 * max(old.source_score - chance, 0.1):
+def _damage(old: Side, new: Side, changed: float, tied: bool, segments: bool) -> str | None:
+    """What rules a model out, whatever the referees say."""
+    lost, fell = old.source_score - new.source_score, f"from {old.source_score:.1%} to {new.source_score:.1%}"
+    if lost > COLLAPSE[tied] * max(old.source_score - 1 / len(old.shares), 0.1):
         return f"Adaptation collapsed: the score on the source fell {fell}."
-    if max(new.shares) > 0.95 and max(old.shares) < 0.8:
+    if max(new.shares) > ONE_CLASS and max(old.shares) < SEVERAL_CLASSES:
         return f"Adaptation collapsed: {max(new.shares):.0%} of the target went to one class."
     if changed == 0:
-        return "Adapting changed no answer on the target."
-    # Without a shift to make up for, what was lost on the source is lost on the target too.
-    explained = (1 if _domains_differ(old) else 2.5) * changed_on_source
-    if fair and lost > 0.005 and changed < explained:
-        return f"The target is much like the source, where adapting lowered the score {fell}."
-    scenes = old.masks is not None
-    # A segmenter trains on the source throughout, so this is classes spilling over. A wide shift costs a little more.
-    if fair and scenes and lost > max(0.04, 0.1 * changed):
+        return "Adapting changed no prediction on the target."
+    if tied and segments and lost > max(SOURCE_LOSS, SOURCE_LOSS_PER_CHANGE * changed):
         return f"Adapting looks harmful: the score on the source fell {fell}."
-    # The new answers are judged by the poorer features, so they get a margin. Random changes cost far more.
-    # A decoder's features all but spell out its own answers, which counts against even a small change.
-    if figures["coherence_after"] < figures["coherence_before"] - max(0.2 * changed, 0.02 * scenes):
-        return (
-            "Adapting looks harmful: look-alike target images agree less than before "
-            f"({figures['coherence_before']:.1%} to {figures['coherence_after']:.1%})."
-        )
     return None
-
-
-def _domains_differ(side: Side) -> bool:
-    """Whether images' neighbours are mostly of their own domain."""
-    count = min(len(side.source_features), len(side.target_features))
-    parts = [part[torch.randperm(len(part))[:count]] for part in (side.source_features, side.target_features)]
-    return coherence(torch.arange(2 * count, device=parts[0].device) // count, torch.cat(parts)) > 0.7

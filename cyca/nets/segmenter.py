@@ -92,14 +92,18 @@ class Segmenter(TaskModel):
         parts = [F.pixel_unshuffle(one, fold) for one, (_, fold) in zip(fitted, self._folds, strict=True)]
         return torch.cat(parts, 1).contiguous(memory_format=torch.channels_last)
 
-    def late(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def maps(self, x: Tensor) -> list[Tensor]:
+        """The encoder's maps, from what `early` gave."""
         if not self.frozen_macs:
-            return self.read(x)
+            return self.encode(self.standardise(x))
         parts = x.split([channels * fold**2 for channels, fold in self._folds], 1)
         maps = (part.contiguous(memory_format=torch.channels_last) for part in parts)
-        return self.decode(
-            [F.pixel_shuffle(one, fold) if fold > 1 else one for one, (_, fold) in zip(maps, self._folds, strict=True)]
-        )
+        return [
+            F.pixel_shuffle(one, fold) if fold > 1 else one for one, (_, fold) in zip(maps, self._folds, strict=True)
+        ]
+
+    def late(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.decode(self.maps(x))
 
 
 class TimmBackbone(nn.Module):

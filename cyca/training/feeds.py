@@ -1,5 +1,6 @@
 """Views of a set of images, as the input of a model's trained layers."""
 
+import copy
 import functools
 import math
 from collections.abc import Collection, Iterator
@@ -80,6 +81,10 @@ class Feed:
                 self._weights[balance] = rare_class_weights(shares, balance)
         return self._weights[balance]
 
+    def narrowed(self, most: int) -> Feed:
+        """A feed of at least a sample's clean views, which holds no more memory than it must."""
+        return self
+
     def turn_to(self, step: int) -> None:
         """Offer the images that belong to this step."""
 
@@ -156,6 +161,13 @@ class CachedFeed(Feed):
                         x, labels = self.plain.prepare(x.to(self.device), labels.to(self.device), view)
                     self._keep(index * len(self) + start, x.to(torch.bfloat16), labels)
                     advance(index * len(self) + start + len(x))
+
+    def narrowed(self, most: int) -> Feed:
+        part, generator = copy.copy(self), torch.Generator().manual_seed(0)
+        positions = self.images.part(self.members).spread(most, generator)
+        part.members, part.views, part._weights = self.members[positions], 1, {}
+        part._stores = [store[positions] for store in self._stores]
+        return part
 
     def _keep(self, start: int, *parts: Tensor) -> None:
         if not self._stores:

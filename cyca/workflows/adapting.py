@@ -15,7 +15,7 @@ from cyca.data.sets import ToUnit
 from cyca.errors import CycaError, LostRank
 from cyca.files import as_path, write_whole
 from cyca.inference.restyler import Restyler
-from cyca.methods.guard import judge
+from cyca.methods.guard import MOST_JUDGED, judge
 from cyca.methods.head_fitting import refit_head
 from cyca.methods.recipes import ADAPT_RECIPES, MODEL_RECIPES, Recipe, names_in
 from cyca.nets.backbones import DEFAULT_BACKBONE
@@ -38,7 +38,6 @@ from cyca.workflows.workbench import Workbench
 
 log = logging.getLogger(__name__)
 DONE = "done"
-MOST_JUDGED = {"classifier": 3000, "segmenter": 60}
 SOURCE_SHARE = 0.3  # of the budget, when there is no --ckpt
 
 
@@ -68,7 +67,7 @@ def adapt(src: Sources, tgt: PathLike, out: PathLike, **options: Unpack[Training
         if options.get("dry_run"):
             return run.on_leader_alone(lambda: bench.dry_run(settings, default_steps) | facts)
         run.begin(default_steps, options.get("tensorboard", False))
-        bench.plan_time(run, 4 + 4 * recipe.translates, MOST_JUDGED[bench.kind], fits_alone)
+        bench.plan_time(run, 5 + 2 * recipe.translates, MOST_JUDGED[bench.kind], fits_alone)
         families = bench.families(run, images[0], recipe, *[source_recipe] * (trains_source or recipe.translates))
         source, target = bench.feeds(images, families, schedule=run.schedule)
         stages = _Stages(bench, run)
@@ -81,6 +80,7 @@ def adapt(src: Sources, tgt: PathLike, out: PathLike, **options: Unpack[Training
         bench.aim_at(targets)
         models = {"source": snapshot(bench.model)}
         if recipe.translates and (restyle := stages.translator(tgt)) is not None:
+            source = source.narrowed(MOST_JUDGED[bench.kind])  # its cache makes room for the next
             (translated,) = bench.feeds([bench.source_images(restyle)], families, schedule=run.schedule)
             stages.fit("translated", 0.5, source_recipe, source_settings, translated)
             stages.keep("translated", general.recipe)
@@ -97,7 +97,15 @@ def adapt(src: Sources, tgt: PathLike, out: PathLike, **options: Unpack[Training
         facts |= {"steps": stages.steps, "augmentations": families}
         facts |= {"stages": stages.outcomes | ({"head": DONE} if fitted else {})}
         facts |= {"tutor": DEFAULT_BACKBONE} if learnt is not target else {}
-        return run.on_leader_alone(lambda: _conclude(bench, run, models, source, target, fitted, facts))
+        tied = getattr(settings, "sharing", "tied") == "tied" and "translated" not in models
+
+        def conclude() -> dict[str, Any]:
+            torch.manual_seed(seed_of(general.seed, "guard"))
+            if fitted:
+                refit_head(bench.model, source, target)
+            return _conclude(bench, run, models | {"adapted": bench.model}, (source, target), tied, facts)
+
+        return run.on_leader_alone(conclude)
 
 
 class _Stages:
@@ -171,32 +179,24 @@ class _Stages:
 
 
 def _conclude(
-    bench: Workbench, run: Run, models: dict[str, TaskModel], source: Feed, target: Feed, fitted: bool, facts: dict
+    bench: Workbench, run: Run, models: dict[str, TaskModel], feeds: tuple[Feed, Feed], tied: bool, facts: dict
 ) -> dict[str, Any]:
     """Choose among the stages' models, and write the chosen one and the report."""
-    torch.manual_seed(seed_of(bench.general.seed, "guard"))
-    if fitted:
-        refit_head(bench.model, source, target)
-    chosen, aside = "adapted", ""
-    if "translated" in models and bench.general.guard:
-        # An untied encoder leaves the source behind, and translation has made the domains mix on purpose.
-        last = judge(models["translated"], bench.model, source, target, fair=source.of_scenes)
-        if not last.improved:
-            bench.model.load_state_dict(models["translated"].state_dict())
-            aside = f"The feature stage is dropped. {last.reason} As for translation: "
-    verdict, card = (
-        judge(models["source"], bench.model, source, target, "translated" not in models),
-        bench.checkpoint.card,
-    )
-    if bench.general.guard and not verdict.improved:
-        bench.model.load_state_dict(models["source"].state_dict())
-        chosen = "source"
+    first, most = models.pop("source"), run.schedule.scored_images or MOST_JUDGED[bench.kind]
+    verdicts, card = judge(first, models, *feeds, most, tied), bench.checkpoint.card
+    approved = [name for name, verdict in verdicts.items() if verdict.improved and bench.general.guard]
+    best = max(approved, key=lambda name: verdicts[name].figures["lead_by_source"], default="adapted")
+    verdict = verdicts[best]
+    chosen = "adapted" if verdict.improved or not bench.general.guard else "source"
+    bench.model.load_state_dict((first if chosen == "source" else models[best]).state_dict())
     failed = [name for name, outcome in facts["stages"].items() if outcome.startswith("failed")]
-    aside = "".join(f"The {name} stage failed, and the recipe ran without it. " for name in failed) + aside
-    reason = f"{aside}{verdict.reason} The {chosen} model is kept."
+    asides = [f"The {name} stage failed, and the recipe ran without it." for name in failed]
+    asides += ["The feature stage is dropped, since the model was better before it."] * (best == "translated")
+    asides += ["The source model has not learnt its source."] * ("learnt" in facts)
+    reason = " ".join([*asides, verdict.reason, f"The {chosen} model is kept."])
     log.log(logging.INFO if verdict.improved else logging.WARNING, "%s", reason)
     summary = bench.describe() | facts | {"chosen": chosen, "reason": reason} | verdict.figures
-    sections = [*adaptation_sections(verdict, target, card, chosen == "source"), page.curves(run.history())]
+    sections = [*adaptation_sections(verdict, feeds[1], card, chosen == "source"), page.curves(run.history())]
     report = page.render(run.out.name, reason, summary, sections)
     for when, side in verdict.sides.items():
         summary[f"shares_{when}"] = dict(zip(card.classes, side.shares, strict=True))

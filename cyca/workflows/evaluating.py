@@ -76,7 +76,7 @@ def evaluate(
         checkpoint, used = load_for_scoring(ckpt, items, key, range, hints)
         return _score_classes(items, used, predictor_for(checkpoint, ranks.device, precision), part, ranks)
     if not has_masks(layout):
-        raise UsageError(f"--src: {src} has no masks to score a segmenter on. Name a folder with images/ and masks/.")
+        raise UsageError(f"--src: {src} has no masks to score a segmenter on. Name their folder with --masks.")
     truths = Masks([layout])
     truths.check_files()
     if exported is None:

@@ -13,7 +13,7 @@ import torch
 from cyca.checkpoints.format import load_own_model
 from cyca.data.labels import class_positions
 from cyca.data.sets import KEPT_BYTES, ImageSet, as_unit
-from cyca.methods.guard import SCENES
+from cyca.methods.guard import MOST_JUDGED
 from cyca.methods.regions import Labeler
 from cyca.nets.backbones import DEFAULT_BACKBONE
 from cyca.progress import progress
@@ -48,7 +48,7 @@ def tutored(bench: Workbench, run: Run, file: Path, source: Feed, target: Feed) 
         return sampled(ours[tutor.answers(as_unit(x)).cpu()], x.shape[2:])
 
     def is_better() -> bool:
-        known = source.sample(SCENES // 2)
+        known = source.sample(MOST_JUDGED["segmenter"] // 2)
         pairs = (source.images.take(one) for one in source.members[known].split(1))
         theirs: Any = sum(confusion_matrix(y, masks_of(x).clamp(max=len(classes) - 1), len(classes)) for x, y in pairs)
         own, other = (bench.task.scores(one, classes)["miou"] for one in (source.confusion(bench.model, known), theirs))

@@ -35,7 +35,7 @@ SMALL_SIDE = 64
 LEAST_LEARNT = 0.25  # of the way from chance to perfect, by the mean recall of the classes
 CHECKED = {"classifier": 256, "segmenter": 16}  # images
 TRIAL_STEPS = 20  # whoever asks for fewer is trying the command out, and expects no model
-_SHAPES = {"classifier": "class folders, a list or a CSV", "segmenter": "images/ beside masks/"}
+_SHAPES = {"classifier": "class folders, a list or a CSV", "segmenter": "images with masks"}
 
 
 class Workbench:

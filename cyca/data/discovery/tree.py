@@ -41,7 +41,9 @@ class Tree:
             else:
                 (self.pictures if is_picture(item.path) else self.others).append(item)
         for item in folders:
-            if (identity := _identity(item.path)) not in above and identity != self._without:
+            # A training run's side files hold sample sheets, which are not data.
+            is_run = item.path.endswith(".run") and os.path.isfile(os.path.join(item.path, "run.json"))
+            if (identity := _identity(item.path)) not in above and identity != self._without and not is_run:
                 self._visit(item.path, item.relative + "/", (*above, identity))
 
 

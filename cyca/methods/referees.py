@@ -1,0 +1,80 @@
+"""Labels for the target that come from neither model's head, so that they can settle where two models disagree.
+
+Confidence cannot, because training raises it whether or not the predictions are right. Nor can an even spread of
+classes, which a skewed target does not have.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cyca.methods.neighbours import mutual_neighbours
+
+AXES = 64  # principal components of the features, which a few hundred images can estimate
+IMAGE_RIDGE, PIXEL_RIDGE = 1.0, 0.1  # of the mean variance; there are far fewer images than pixels
+MOST_NEIGHBOURS = 10
+ONE_WAY = 0.15  # the weight of a neighbour that is not mutual, so that no image is left without any
+SMOOTHING_ROUNDS, PROPAGATION_ROUNDS, REFITTING_ROUNDS = 6, 12, 3
+COLOUR_WEIGHT = 2.0  # of each colour channel, against a principal component of average size
+
+
+def propagated(features: Tensor, labels: Tensor, known: Tensor, classes: int) -> Tensor:
+    """Class probabilities, spread from the `known` images to their look-alikes (Zhu and Ghahramani, 2002)."""
+    nearest, weights = _graph(features, classes)
+    votes = seeds = F.one_hot(labels, classes) * known[:, None].float()
+    for _ in range(PROPAGATION_ROUNDS):
+        votes = torch.where(known[:, None], seeds, (votes[nearest] * weights).sum(1) / weights.sum(1))
+    return votes / (votes.sum(1, keepdim=True) + 1e-6)
+
+
+def image_labels(sources: list[Tensor], labels: Tensor, targets: list[Tensor], classes: int) -> Tensor:
+    """From the source's labels, in the features of one or more models. Each domain is centred on its own mean."""
+    source, target = (torch.cat([_centred(one) for one in parts], 1) for parts in (sources, targets))
+    nearest, weights = _graph(target, classes)
+    source, target = _principal(source, target)
+    votes = _discriminant(source, labels, target, classes, IMAGE_RIDGE).softmax(1)
+    for _ in range(SMOOTHING_ROUNDS):
+        votes = (votes + (votes[nearest] * weights).sum(1)) / (1 + weights.sum(1))
+    return votes.argmax(1)
+
+
+def pixel_labels(source: list[Tensor], labels: Tensor, target: list[Tensor], classes: int) -> list[Tensor]:
+    """From the source's labels, in backbone features and colours. Then again, once refitted to the target's clusters.
+
+    The decoder reads little colour, so that it carries over. Within one domain, colour often settles a doubt.
+    """
+    spread = source[0].std(0) + 1e-3
+    deep = _principal(*((features - features.mean(0)) / spread for features, _ in (source, target)))
+    colours = [COLOUR_WEIGHT * (one - one.mean(0)) / (one.std(0) + 1e-3) for _, one in (source, target)]
+    known, points = (torch.cat(parts, 1) for parts in zip(deep, colours, strict=True))
+    first = refitted = _discriminant(known, labels, points, classes, PIXEL_RIDGE).argmax(1)
+    for _ in range(REFITTING_ROUNDS):
+        refitted = _discriminant(points, refitted, points, classes, PIXEL_RIDGE).argmax(1)
+    return [first, refitted]
+
+
+def _centred(features: Tensor) -> Tensor:
+    return F.normalize(features - features.mean(0), dim=1)
+
+
+def _graph(features: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """With few images of each class, further neighbours are of other classes."""
+    nearest, mutual = mutual_neighbours(features, max(min(MOST_NEIGHBOURS, len(features) // classes // 2), 2))
+    return nearest, (mutual + ONE_WAY)[..., None]
+
+
+def _principal(source: Tensor, target: Tensor) -> tuple[Tensor, ...]:
+    both = torch.cat([source, target])
+    both = both @ torch.linalg.eigh((both.T @ both).double())[1][:, -AXES:].float()
+    return (both / (both.std() + 1e-12)).split([len(source), len(target)])
+
+
+def _discriminant(x: Tensor, labels: Tensor, points: Tensor, classes: int, ridge: float) -> Tensor:
+    """The logits of `points` under linear discriminant analysis. Labels outside the classes are ignored."""
+    x, labels = x[labels < classes], labels[labels < classes]
+    counts = labels.bincount(minlength=classes)
+    means = x.new_zeros(classes, x.shape[1]).index_add_(0, labels, x) / counts.clamp(min=1)[:, None]
+    residuals = x - means[labels]
+    scatter = residuals.T @ residuals / max(len(x), 1)
+    weight = torch.linalg.solve(scatter + (ridge * scatter.diag().mean() + 1e-6) * torch.eye(len(scatter)), means.T)
+    return points @ weight - (means.T * weight).sum(0) / 2 + counts.log().clamp(min=-1e4)
