@@ -41,7 +41,7 @@ FAMILIES = {
     "aerial": {name: (f"aerial/{name}", 420) for name in ("near", "far")},
     **{name: {"mnist": (None, 4000), name: (None, 4000)} for name in ("usps", "svhn", "mnist_m")},
 }
-LEFT_OUT = "vessels", "aerial", "mnist_m"  # never looked at while the rule was chosen
+LEFT_OUT = "vessels", "aerial"  # no part of the rule was chosen on these
 SEGMENTED, PHOTOS = list(FAMILIES)[:3], list(FAMILIES)[3:6]
 SCENE_RUNS = [("default", 15, {}), ("default", 80, {}), ("default", 50, {"matching": 0})]
 ALIGNING = ("adda", 40, {"alignment": 0.1, "gate": 0})
@@ -93,6 +93,7 @@ def fit(bench: Any, recipes: dict, run: tuple[str, int, dict], *feeds: Feed, see
     recipe = recipes[bench.kind][run[0]]
     stage = Stage("source" if len(feeds) == 1 else "adapt", Budget(run[1]), seed, bench.ranks)
     bench.fit(recipe, bench.settings(recipe, run[2]), stage, *feeds)
+    bench.model.head.requires_grad_(True)  # ADDA freezes it
 
 
 def cases(family: str, arch: str | None) -> Iterator[tuple[tuple[str, int, dict], int, str, list[tuple]]]:
@@ -122,7 +123,6 @@ def build(family: str, first: str, second: str, arch: str | None) -> None:
     for number, (training, seed, shape, runs) in enumerate(cases(family, arch)):
         plain = source if training[0] == "default" else Feed(source.images, model, bench.task, ())
         if (training[0], seed) not in starts:
-            model.requires_grad_(True) if not model.frozen_macs else None
             model.load_state_dict(blank)
             fit(bench, MODEL_RECIPES, training, plain, seed=seed)
             starts[training[0], seed] = copy.deepcopy(model.state_dict())
@@ -131,13 +131,16 @@ def build(family: str, first: str, second: str, arch: str | None) -> None:
         look = functools.partial(observe, model, source, known, target, everything)
         for run in runs:
             model.load_state_dict(starts[training[0], seed])
-            sides = [look()]
+            sides, scores = [look()], [score(bench, target, truth)]
             pixel_labels = guard.pixel_labels(model, sides[0], (source, known), (target, everything))
-            model.requires_grad_(True) if not model.frozen_macs else None
-            refit_head(model, source, target) if run[0] == "fit" else fit(
-                bench, ADAPT_RECIPES, run, source, target, seed=seed
-            )
-            entry = {"sides": list(map(vars, [*sides, look()])), "scores": [*scores, score(bench, target, truth)]}
+            if run[0] == "fit":
+                refit_head(model, source, target)
+            else:
+                fit(bench, ADAPT_RECIPES, run, source, target, seed=seed)
+            sides.append(look())
+            if not model.frozen_macs:
+                pixel_labels += guard.pixel_labels(model, sides[1], (source, known), (target, everything))
+            entry = {"sides": list(map(vars, sides)), "scores": [*scores, score(bench, target, truth)]}
             entry |= {"pixel_labels": pixel_labels, "tied": run[0] != "adda" or family in SEGMENTED}
             torch.save(entry, args.bank / f"{first}+{second}+{shape}+{arch}-{training[0]}-{seed}+{run[0]}{run[1]}.pt")
 
@@ -175,6 +178,7 @@ parser.add_argument("action", choices=["build", "judge"])
 parser.add_argument("data", type=Path)
 parser.add_argument("bank", type=Path)
 parser.add_argument("families", nargs="*", help=f"of {', '.join(FAMILIES)}; all by default")
+parser.add_argument("--arch", help="build only with this network")
 parser.add_argument("--each", action="store_true", help="print every model's verdict")
 args = parser.parse_args()
 args.bank.mkdir(parents=True, exist_ok=True)
@@ -186,5 +190,5 @@ for name in args.families or FAMILIES:
         judge(name)
         continue
     archs = [None, "compact"] if name in SEGMENTED else [None, "resnet18.a1_in1k"] if name in PHOTOS else [None]
-    for pair, arch in itertools.product(itertools.permutations(FAMILIES[name], 2), archs):
+    for pair, arch in itertools.product(itertools.permutations(FAMILIES[name], 2), [args.arch] if args.arch else archs):
         build(name, *pair, arch)

@@ -61,7 +61,7 @@ def trained_seconds(folder="m.safetensors.run"):
 def test_time_covers_the_whole_command_and_training_gets_most(clock, command, draw, config):
     draw("src", 150), draw("tgt", 60, shifted=True)
     cyca(*command, "--time", "20s", "--config", write("c.toml", config))
-    assert 17 < clock.now < 22 and trained_seconds() > 10
+    assert 17 < clock.now < 22 and trained_seconds() > clock.now / 2
 
 
 @pytest.mark.parametrize("command", [TRAIN, ADAPT], ids=["train", "adapt"])
@@ -94,8 +94,13 @@ def model():
 
 def test_fine_tuning_that_does_harm_is_undone(model):
     bars("src", 5, seed=1), bars("test", seed=2)
-    summary = report(*TRAIN, "--ckpt", model, "--steps", 10, "--config", write("c.toml", QUICK + "learning_rate = 3"))
-    assert summary["held_out_images"] == 2 and summary["change_kept"] == 0 and same_weights("m.safetensors", model)
+    scores = []
+    for guard in "true", "false":
+        config = write("c.toml", f"{QUICK}learning_rate = 30\nguard = {guard}")
+        summary = report(*TRAIN, "--ckpt", model, "--steps", 3, "--config", config, "--overwrite")
+        scores.append(report("eval", "--ckpt", "m.safetensors", "--src", "test")["accuracy"])
+        assert ("change_kept" in summary) == (guard == "true")
+    assert scores[0] >= report("eval", "--ckpt", model, "--src", "test")["accuracy"] > scores[1] + 0.2
 
 
 def test_fine_tuning_that_helps_is_kept(model):

@@ -130,8 +130,8 @@ def translator(as_json: bool, **arguments: Any) -> bool:
 def adapt(as_json: bool, **arguments: Any) -> None:
     """Fit a model to unlabelled images.
 
-    If the result does not look better than the model it began with, that model is handed back, and the summary says
-    why. Run the same command again to continue after an interruption.
+    Without evidence that the result is better than the model it began with, that model is handed back, and the summary
+    says why. Run the same command again to continue after an interruption.
 
     \b
     Example:

@@ -19,7 +19,7 @@ from cyca.training.feeds import Feed
 
 MOST_JUDGED = {"classifier": 3000, "segmenter": 60}  # images of the target
 MOST_KNOWN = 1000  # and of the source
-CHANGE_COST = 0.05  # of each changed prediction: a lead within this is chance
+JOINT_SAY = 0.25  # of both models' features, against the old ones' alone, on which images look alike
 NARROWING_COST = 0.25  # of the entropy that the class frequencies lose, since self-training feeds the largest class
 COLLAPSE = {True: 0.6, False: 0.9}  # of the way to chance on the source, by whether the model still trains on it
 ONE_CLASS, SEVERAL_CLASSES = 0.95, 0.8  # the largest class's part of the target
@@ -61,7 +61,7 @@ def pixel_labels(model: TaskModel, side: Side, *samples: tuple[Feed, Tensor]) ->
 def decide(old: Side, new: Side, pixel_labels: list[Tensor], tied: bool) -> tuple[bool, str, dict[str, float]]:
     """Whether to hand back the new model, why, and the figures. Only a segmenter has `pixel_labels`."""
     changed = (old.labels != new.labels).float().mean().item()
-    leads = _pixel_leads(old, new, pixel_labels) if pixel_labels else _image_leads(old, new, changed)
+    leads = _pixel_leads(old, new, pixel_labels) if pixel_labels else _image_leads(old, new)
     objection = _damage(old, new, changed, tied, bool(pixel_labels))
     if objection is None and (lead := leads[weakest := min(leads, key=leads.__getitem__)]) <= 0:
         objection = (
@@ -73,18 +73,20 @@ def decide(old: Side, new: Side, pixel_labels: list[Tensor], tied: bool) -> tupl
     return objection is None, objection or approval, {"answers_changed": changed, **leads}
 
 
-def _image_leads(old: Side, new: Side, changed: float) -> dict[str, float]:
+def _image_leads(old: Side, new: Side) -> dict[str, float]:
     """A model's features all but spell out its own predictions, so the new ones never judge alone."""
-    classes, by_source = len(old.shares), []
-    votes = referees.propagated(old.target_features, old.labels, old.labels == new.labels, classes)
-    by_neighbours = (votes.gather(1, new.labels[:, None]) - votes.gather(1, old.labels[:, None])).mean().item()
+    classes, agreed, by_neighbours, by_source = len(old.shares), old.labels == new.labels, [], []
     for sides in [old], [old, new]:
         sources, targets = [side.source_features for side in sides], [side.target_features for side in sides]
+        votes = referees.propagated(targets, old.labels, agreed, classes)
+        by_neighbours.append(
+            (votes.gather(1, new.labels[:, None]) - votes.gather(1, old.labels[:, None])).mean().item()
+        )
         labels = referees.image_labels(sources, old.source_labels, targets, classes)
         by_source.append(((new.labels == labels).float() - (old.labels == labels).float()).mean().item())
     entropies = [torch.special.entr(torch.tensor(side.shares)).sum().item() / math.log(classes) for side in (old, new)]
     return {
-        "lead_by_neighbours": by_neighbours - CHANGE_COST * changed,
+        "lead_by_neighbours": (1 - JOINT_SAY) * by_neighbours[0] + JOINT_SAY * by_neighbours[1],
         "lead_by_source": sum(by_source) / 2 - NARROWING_COST * max(entropies[0] - entropies[1], 0),
     }
 

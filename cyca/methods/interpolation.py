@@ -12,13 +12,14 @@ from cyca.training.feeds import Feed
 
 FRACTIONS = 0.0, 0.25, 0.5, 0.75, 1.0
 WITHOUT_EVIDENCE = 0.5
+LEAST_GAIN = 0.05  # in loss, where the score is no better: a few easy images are no evidence
 LARGEST_LOSS = 3.0  # of one image, so that a few confident mistakes do not decide
 
 
 def keep_best_blend(model: TaskModel, start: TaskModel, held_out: Feed) -> tuple[float, float | None]:
     """Leave `model` with the best blend. Returns the fraction of the change that is kept, and the start's score.
 
-    Of the blends that score at least as well as the start, the one with the least loss is the best.
+    Of the start and the blends that beat it, the one with the least loss is the best.
     """
     tuned = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     first = start.state_dict()
@@ -30,9 +31,13 @@ def keep_best_blend(model: TaskModel, start: TaskModel, held_out: Feed) -> tuple
     for fraction in FRACTIONS if len(held_out) else ():
         blend(fraction)
         trials[fraction] = _score_and_loss(model, held_out)
-    no_worse = [fraction for fraction, (score, _) in trials.items() if score >= trials[0.0][0]]
-    blend(best := min(no_worse, key=lambda fraction: trials[fraction][1], default=WITHOUT_EVIDENCE))
+    better = [fraction for fraction, trial in trials.items() if not fraction or _beats(trial, trials[0.0])]
+    blend(best := min(better, key=lambda fraction: trials[fraction][1], default=WITHOUT_EVIDENCE))
     return best, trials[0.0][0] if trials else None
+
+
+def _beats(trial: tuple[float, float], start: tuple[float, float]) -> bool:
+    return trial[0] > start[0] or (trial[0] == start[0] and trial[1] < start[1] - LEAST_GAIN)
 
 
 def _between(first: Tensor, last: Tensor, fraction: float) -> Tensor:

@@ -18,9 +18,9 @@ SMOOTHING_ROUNDS, PROPAGATION_ROUNDS, REFITTING_ROUNDS = 6, 12, 3
 COLOUR_WEIGHT = 2.0  # of each colour channel, against a principal component of average size
 
 
-def propagated(features: Tensor, labels: Tensor, known: Tensor, classes: int) -> Tensor:
+def propagated(features: list[Tensor], labels: Tensor, known: Tensor, classes: int) -> Tensor:
     """Class probabilities, spread from the `known` images to their look-alikes (Zhu and Ghahramani, 2002)."""
-    nearest, weights = _graph(features, classes)
+    nearest, weights = _graph(_joint(features), classes)
     votes = seeds = F.one_hot(labels, classes) * known[:, None].float()
     for _ in range(PROPAGATION_ROUNDS):
         votes = torch.where(known[:, None], seeds, (votes[nearest] * weights).sum(1) / weights.sum(1))
@@ -29,7 +29,7 @@ def propagated(features: Tensor, labels: Tensor, known: Tensor, classes: int) ->
 
 def image_labels(sources: list[Tensor], labels: Tensor, targets: list[Tensor], classes: int) -> Tensor:
     """From the source's labels, in the features of one or more models. Each domain is centred on its own mean."""
-    source, target = (torch.cat([_centred(one) for one in parts], 1) for parts in (sources, targets))
+    source, target = _joint(sources), _joint(targets)
     nearest, weights = _graph(target, classes)
     source, target = _principal(source, target)
     votes = _discriminant(source, labels, target, classes, IMAGE_RIDGE).softmax(1)
@@ -53,8 +53,9 @@ def pixel_labels(source: list[Tensor], labels: Tensor, target: list[Tensor], cla
     return [first, refitted]
 
 
-def _centred(features: Tensor) -> Tensor:
-    return F.normalize(features - features.mean(0), dim=1)
+def _joint(features: list[Tensor]) -> Tensor:
+    """Each model's features centred and of unit length, side by side."""
+    return torch.cat([F.normalize(one - one.mean(0), dim=1) for one in features], 1)
 
 
 def _graph(features: Tensor, classes: int) -> tuple[Tensor, Tensor]:

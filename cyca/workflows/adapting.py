@@ -15,7 +15,7 @@ from cyca.data.sets import ToUnit
 from cyca.errors import CycaError, LostRank
 from cyca.files import as_path, write_whole
 from cyca.inference.restyler import Restyler
-from cyca.methods.guard import MOST_JUDGED, judge
+from cyca.methods.guard import MOST_JUDGED, MOST_KNOWN, judge
 from cyca.methods.head_fitting import refit_head
 from cyca.methods.recipes import ADAPT_RECIPES, MODEL_RECIPES, Recipe, names_in
 from cyca.nets.backbones import DEFAULT_BACKBONE
@@ -67,7 +67,9 @@ def adapt(src: Sources, tgt: PathLike, out: PathLike, **options: Unpack[Training
         if options.get("dry_run"):
             return run.on_leader_alone(lambda: bench.dry_run(settings, default_steps) | facts)
         run.begin(default_steps, options.get("tensorboard", False))
-        bench.plan_time(run, 5 + 2 * recipe.translates, MOST_JUDGED[bench.kind], fits_alone)
+        most = min(MOST_JUDGED[bench.kind], max(len(targets), min(len(bench.items), MOST_KNOWN)))
+        passes = (4 + 2 * recipe.translates) * (2 if bench.kind == "segmenter" and not bench.model.frozen_macs else 1)
+        bench.plan_time(run, passes, most, fits_alone)
         families = bench.families(run, images[0], recipe, *[source_recipe] * (trains_source or recipe.translates))
         source, target = bench.feeds(images, families, schedule=run.schedule)
         stages = _Stages(bench, run)

@@ -21,7 +21,14 @@ from cyca.tasks.classification import Classification
 from cyca.tasks.segmentation import Segmentation, sampled
 from cyca.workflows.folders import Summary
 from cyca.workflows.judging import judge_generator
-from cyca.workflows.loading import InferenceHints, exported_model, load_for_scoring, load_segmenter, refuse_unused
+from cyca.workflows.loading import (
+    InferenceHints,
+    device_for,
+    exported_model,
+    load_for_scoring,
+    load_segmenter,
+    refuse_unused,
+)
 from cyca.workflows.predicting import answers
 
 
@@ -46,7 +53,7 @@ def evaluate(
     **hints: Unpack[InferenceHints],
 ) -> dict[str, Any]:
     """Score a model or judge a generator, and return what `--json` prints. `failed` counts unreadable images."""
-    part, ranks, ckpt, src = parse_shard(shard), Ranks.join(device), as_path(ckpt), as_path(src)
+    part, ranks, ckpt, src = parse_shard(shard), Ranks.join(device_for(ckpt, device)), as_path(ckpt), as_path(src)
     layout = select(src, files_from, include, exclude, masks=masks, splits=("val", "test"))
     ignored = list(map(str, ignore))
     exported, kind = None, kind_of(ckpt, hints.get("arch"))

@@ -49,6 +49,7 @@ def export(
     ckpt, out = as_path(ckpt), as_path(out)
     _check_options(out, bare, runtime, windows)
     choose_device(device)
+    log.info("Device: cpu, where every export is traced and checked.")
     check_not_input(out, ckpt)
     checkpoint: GeneratorCheckpoint | ModelCheckpoint
     kind = (

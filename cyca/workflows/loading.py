@@ -136,6 +136,11 @@ def refuse_unused(what: str, **options: object) -> None:
             raise UsageError(f"--{name.replace('_', '-')} has no effect on {what}. Drop it.")
 
 
+def device_for(ckpt: PathLike, device: str) -> str:
+    """ONNX Runtime is installed for the CPU alone."""
+    return "cpu" if as_path(ckpt).suffix.lower() == ".onnx" else device
+
+
 def exported_model(path: Path, windows: Windows, precision: str, **options: object) -> OnnxPredictor:
     """An ONNX file's preprocessing, windows and precision were fixed when it was written."""
     predictor = OnnxPredictor(path)

@@ -33,7 +33,7 @@ from cyca.workflows.folders import (
     log_summary,
     write_folder,
 )
-from cyca.workflows.loading import InferenceHints, exported_model, load_model, load_segmenter, refuse_unused
+from cyca.workflows.loading import InferenceHints, device_for, exported_model, load_model, load_segmenter, refuse_unused
 
 
 def predict(
@@ -60,7 +60,7 @@ def predict(
 
     Each record goes to `on_record`, or without one to the summary's `records`.
     """
-    start, part, ranks, ckpt = time.monotonic(), parse_shard(shard), Ranks.join(device), as_path(ckpt)
+    start, part, ranks, ckpt = time.monotonic(), parse_shard(shard), Ranks.join(device_for(ckpt, device)), as_path(ckpt)
     source, target = (None if path is None else as_path(path) for path in (src, out))
     records: list[Record] = []
     on_record, segments = on_record or records.append, kind_of(ckpt, hints.get("arch")) == "segmenter"

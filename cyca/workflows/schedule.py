@@ -8,11 +8,11 @@ from cyca.devices import mixed_precision, seconds_of
 from cyca.nets.models import TaskModel
 
 # Fractions of the time that is left once the images are read. Training gets the rest.
-CHECK, CACHE, SCORING = 0.08, 0.3, 0.08
+CHECK, CACHE, SCORING = 0.08, 0.25, 0.08
 CACHE_FOR_A_FIT = 0.75  # where a head is fitted in closed form, caching is nearly all of the training
 REFILL = 0.05  # a cache that costs more than this is filled only once
 REPORT_SECONDS = 1.0
-LEAST_SCORED = 1 / 20  # of the images that would be scored without a time limit
+LEAST_SCORED = 8  # images, however short the time
 TIMED_PIXELS = 2**17
 
 
@@ -38,7 +38,7 @@ def make_schedule(model: TaskModel, seconds: float, passes: int, most_scored: in
         frozen = model.eval().early(x)
         early, late = (seconds_of(work) / len(x) for work in (lambda: model.early(x), lambda: model.late(frozen)[1]))
     each = passes * (late + early * x.is_cuda) + early * (passes == 1)
-    scored = int(min(max(SCORING * seconds / each, LEAST_SCORED * most_scored), most_scored))
+    scored = int(min(max(SCORING * seconds / each, LEAST_SCORED), most_scored))
     return Schedule(
         check_seconds=CHECK * seconds,
         cached_views=int((CACHE_FOR_A_FIT if fits_head else CACHE) * seconds / early),

@@ -50,7 +50,11 @@ def train_on(bench: Workbench) -> dict[str, Any]:
         if options.get("dry_run"):
             return run.on_leader_alone(lambda: bench.dry_run(settings, default_steps) | unused)
         run.begin(default_steps, options.get("tensorboard", False))
-        bench.plan_time(run, passes=1 + len(FRACTIONS) * fine_tunes, most_scored=MOST_HELD_OUT[bench.kind])
+        bench.plan_time(
+            run,
+            passes=1 + len(FRACTIONS) * fine_tunes,
+            most_scored=min(MOST_HELD_OUT[bench.kind], len(images) // (2 if fine_tunes else ONE_IN) + 1),
+        )
         most = run.schedule.scored_images or MOST_HELD_OUT[bench.kind]
         images, held_out = _hold_out(images, plan.general.seed, most, fine_tunes)
         families = bench.families(run, images, recipe)

@@ -1,0 +1,32 @@
+"""Whether --time is kept, and how much of it training gets. Start-up is the time of a process that only imports."""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from common import digit_folders, header, row, run_timed, summary_of
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("data", type=Path, help="holds digits/, office31/ and cells/")
+args = parser.parse_args()
+
+with tempfile.TemporaryDirectory() as temporary:
+    work, data = Path(temporary), args.data
+    svhn, mnist = (digit_folders(data, name, "train", work, 2000) for name in ("svhn", "mnist"))
+    cells = "--src", data / "cells/yellow", "--tgt", data / "cells/purple_train/images"
+    cases = [
+        ("`train model`, 2,000 digits", 5, ("train", "model", "--src", mnist)),
+        ("The same", 15, ("train", "model", "--src", mnist)),
+        ("`adapt`, SVHN to MNIST", 30, ("adapt", "--src", svhn, "--tgt", mnist)),
+        ("`train model`, 498 photos", 30, ("train", "model", "--src", data / "office31/dslr")),
+        ("`adapt`, cells", 45, ("adapt", *cells)),
+    ]
+    start_up = run_timed([sys.executable, "-c", "import cyca, torch._dynamo; cyca.adapt"])[0]
+    header(f"Seconds, after {start_up:.1f} of start-up", ["command", "--time", "taken", "in training steps", "steps"])
+    for index, (name, seconds, command) in enumerate(cases):
+        summary = summary_of(*command, "--time", f"{seconds}s", "--out", work / f"{index}.safetensors")
+        lines = map(json.loads, (work / f"{index}.safetensors.run/log.jsonl").read_text().splitlines())
+        training = sum({line["stage"]: line["seconds"] for line in lines}.values())
+        row(name, seconds, f"{summary['seconds'] - start_up:.1f}", f"{training:.1f}", summary["steps"])
