@@ -23,7 +23,7 @@ with tempfile.TemporaryDirectory() as temporary:
         ("`train model`, 498 photos", 30, ("train", "model", "--src", data / "office31/dslr")),
         ("`adapt`, cells", 45, ("adapt", *cells)),
     ]
-    start_up = run_timed([sys.executable, "-c", "import cyca, torch._dynamo; cyca.adapt"])[0]
+    start_up = min(run_timed([sys.executable, "-c", "import cyca, torch._dynamo; cyca.adapt"])[0] for _ in range(3))
     header(f"Seconds, after {start_up:.1f} of start-up", ["command", "--time", "taken", "in training steps", "steps"])
     for index, (name, seconds, command) in enumerate(cases):
         summary = summary_of(*command, "--time", f"{seconds}s", "--out", work / f"{index}.safetensors")

@@ -107,13 +107,14 @@ def test_a_card_without_bfloat16_learns_in_float16_and_recovers_from_overflows()
 
 
 def test_a_batch_that_does_not_fit_goes_through_in_parts_and_gives_the_same_model():
-    write("c.toml", "batch_size = 8\nmixed_precision = false")
-    command = LEARNS.replace("lenet", "convnet").replace("40", "5")
+    """Adam magnifies rounding from step to step, so one step is compared."""
+    write("c.toml", "batch_size = 8\nmixed_precision = false\nlearning_rate = 1e-3")
+    command = LEARNS.replace("lenet", "convnet").replace("40", "1")
     assert "parts" not in on("cuda", command).stderr
     room = 3 * sum(one.nbytes for one in weights("m2.safetensors").values()) + 2_000_000
     assert "of 8 goes through in 4 parts" in on("cuda", command.replace("m2", "m3"), free=room).stderr
     whole, split = weights("m2.safetensors"), weights("m3.safetensors")
-    assert all((whole[name] - split[name]).abs().mean() < 1e-5 for name in whole)
+    assert max((whole[name] - split[name]).abs().mean() for name in whole) < 1e-7
 
 
 @pytest.mark.parametrize("kind", [Supervised, Adda])

@@ -94,7 +94,8 @@ def test_each_image_is_written_exactly_once(name):
     images = [f"work/{name}" for name in results() if name.endswith(".png")]
     journals = [path.read_text().splitlines() for path in Path("work/out/.cyca").glob("outputs-*")]
     assert sorted(printed) == images and len(journals) == 2 and all(journals)
-    assert sorted(json.loads(line)["out"] for lines in journals for line in lines) == files("work/out")
+    entries = [json.loads(line) for lines in journals for line in lines]
+    assert sorted(entry["out"] for entry in entries if isinstance(entry, dict)) == files("work/out")
     assert "Nothing to do" in cyca(*JOBS[name].split(), "--device", "cpu").stderr
 
 

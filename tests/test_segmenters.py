@@ -222,7 +222,7 @@ def test_mixing_up_tasks_is_explained(trained):
     assert "--out" in cyca("predict", "--ckpt", trained, "--src", "src", status=2).stderr
     assert "no masks" in cyca("eval", "--ckpt", trained, "--src", "classes", status=2).stderr
     command = "train", "model", "--out", "m.safetensors", "--src", "classes"
-    assert "images/ beside masks/" in cyca(*command, "--ckpt", trained, status=2).stderr
+    assert "A segmenter needs images with masks" in cyca(*command, "--ckpt", trained, status=2).stderr
     scenes("both/cat", 2), scenes("both/dog", 2)
     assert train("--exclude", "masks", src="both", out="both.safetensors")["kind"] == "classifier"
     assert report("eval", "--ckpt", "both.safetensors", "--src", "both")["classes"] == ["cat", "dog"]

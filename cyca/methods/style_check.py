@@ -32,9 +32,10 @@ class _OneFamilyEach(Feed):
         x = super().prepare(x, labels, "clean")[0]
         if view == "clean":
             return x, labels
-        changed, clean = x.chunk(2)
+        changed, clean = x.tensor_split(2)
         parts = zip(changed.tensor_split(len(self.families)), self.families, strict=True)
-        return torch.cat([*(augment(part, [family], always=True)[0] for part, family in parts), clean]), labels
+        views = [augment(part, [family], always=True)[0] for part, family in parts if len(part)]
+        return torch.cat([*views, clean]), labels
 
 
 def safe_families(

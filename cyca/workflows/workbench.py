@@ -179,10 +179,10 @@ class Workbench:
         if not self.general.guard or (learnt := self.ranks.on_leader(measure)) >= LEAST_LEARNT:
             return {}
         fault = (
-            f"After {steps} steps the model has not learnt --src. On its own training images it got "
+            f"By step {steps} the model has not learnt --src. On its own training images it got "
             f"{max(learnt, 0):.0%} of the way from chance to perfect"
         )
-        if self.general.steps and steps < TRIAL_STEPS:
+        if run.budget.steps and steps < TRIAL_STEPS:
             log.warning("%s. It will only do for trying the commands out.", fault)
             return {"learnt": False}
         run.forget("budget of source", "seconds before source")
