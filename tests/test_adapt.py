@@ -135,10 +135,17 @@ def test_pretrained_backbone(trained):
     )
 
 
+@pytest.mark.slow
 def test_demo_closes_a_real_gap(monkeypatch):
     monkeypatch.setitem(demo.STEPS, "adapt", 400), monkeypatch.setitem(demo.STEPS, "translator", 30)
     summary = report("demo")
     assert summary["accuracy_after"] > summary["accuracy_before"] + 0.05
+
+
+def test_demo_writes_every_kind_of_result(monkeypatch):
+    monkeypatch.setattr(demo, "STEPS", {"train": 5, "adapt": 5, "translator": 30})
+    monkeypatch.setattr("cyca.methods.style_check.PROBE_STEPS", 2)
+    summary = report("demo")
     assert Path(summary["onnx"]).is_file() and Path(summary["report"]).is_file()
     assert files(summary["restyled"]) == files("cyca-demo/pictures/day") and len(files(summary["samples"])) == 1200
     assert "Nothing to do" in cyca(*summary["commands"][2].split()[1:]).stderr

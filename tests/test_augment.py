@@ -258,6 +258,7 @@ def test_a_gamma_asks_for_the_papers_raw_ascent():
     ]
 
 
+@pytest.mark.slow
 def test_the_examples():
     bars("src", 4)
     assert (

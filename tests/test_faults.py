@@ -1,5 +1,6 @@
 """Whatever stops a command, nothing finished is lost, no partial file looks whole, and a rerun completes."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -13,6 +14,7 @@ import time
 from pathlib import Path
 
 import pytest
+import safetensors
 import torch
 from helpers import cyca, files, snapshot
 from jobs import JOBS, Job, lay_out, results
@@ -23,7 +25,9 @@ from cyca.data.outputs import OutputFolder
 from cyca.workflows import demo, runs
 
 
-@pytest.fixture(scope="module", params=JOBS)
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=[pytest.mark.slow] * (name == "export")) for name in JOBS]
+)
 def unbroken(request, tmp_path_factory):
     """A command, its folder of inputs, what it writes and how long that takes."""
     with pytest.MonkeyPatch.context() as patch:
@@ -90,6 +94,24 @@ def signal_on_renaming(stop, count):
 def test_a_signal_in_the_middle_of_writing(command, stop, status):
     job = Job(command, functools.partial(signal_on_renaming, stop, 1 if "export" in command else 4))
     assert job.wait() == status and (status < 0 or "same command" in job.stderr)
+
+
+def swallow_an_interrupt(stop):
+    """As PyTorch does while it turns a file's storage into a tensor."""
+
+    def safe_open(*_, **__):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(stop)
+        raise ValueError("could not determine the shape")
+
+    safetensors.safe_open = safe_open
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_while_a_model_is_read_does_not_blame_the_file(stop):
+    lay_out()
+    job = Job(JOBS["predict"], functools.partial(swallow_an_interrupt, stop))
+    assert job.wait() == 130 and "damaged" not in job.stderr
 
 
 def fill_disk():

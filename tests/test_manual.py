@@ -95,6 +95,7 @@ def test_links_in_the_manual_lead_somewhere():
             )
 
 
+@pytest.mark.slow
 def test_the_slurm_examples():
     lay_out()
     for name, body in {"srun": 'shift; exec "$@"', "scontrol": "echo 127.0.0.1"}.items():

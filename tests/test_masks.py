@@ -165,6 +165,7 @@ def test_street_ids_are_mapped_once():
     assert len(read("own")[0]) == 32
 
 
+@pytest.mark.slow
 def test_the_gta5_example():
     street_trees()
     config = write("c.toml", 'augmentations = ["flip"]')

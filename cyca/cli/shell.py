@@ -51,7 +51,7 @@ def common(function: Callable[..., Any]) -> Callable[..., Any]:
         log.setLevel(logging.WARNING if quiet else logging.INFO)
         if hasattr(sys.stdout, "reconfigure"):  # file names need not be valid text
             sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        interrupts = _note_interrupts()
         # Sweeping PyTorch's objects, as it loads and again at the end, takes a good part of a short run.
         gc.set_threshold(*gc.get_threshold()[:2], 1000)
         atexit.register(_skip_last_collection)
@@ -61,7 +61,8 @@ def common(function: Callable[..., Any]) -> Callable[..., Any]:
 
                 sys.exit(run_in_workers(click.get_current_context(), devices))
             sys.exit(1 if function(**arguments) else 0)
-        except (Exception, KeyboardInterrupt) as error:
+        except (Exception, KeyboardInterrupt) as raised:
+            error = KeyboardInterrupt() if interrupts else raised
             if hand_over is None:
                 sys.exit(_report(error))
             if isinstance(error, CycaError | OSError | KeyboardInterrupt) or is_out_of_memory(error):
@@ -71,6 +72,20 @@ def common(function: Callable[..., Any]) -> Callable[..., Any]:
             raise
 
     return command
+
+
+def _note_interrupts() -> list[int]:
+    """The signals so far. A library may swallow a KeyboardInterrupt, and raise an error that blames its input."""
+    received: list[int] = []
+
+    def interrupt(number: int, frame: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, interrupt)
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as it is in a background job
+        signal.signal(signal.SIGINT, interrupt)
+    return received
 
 
 def _skip_last_collection() -> None:
