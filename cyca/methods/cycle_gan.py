@@ -19,6 +19,7 @@ from cyca.training.galleries import Gallery, as_signed
 from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, adam
 
 LEAST_SHARE = 0.002  # of each domain, for a kind of region to be compared at all
+ANCHORED_FRACTION = 1 / 8  # of the run, over which the anchor loss fades out
 
 
 class Translation(BaseModel, frozen=True, extra="forbid"):
@@ -139,48 +140,48 @@ class CycleGan(Method):
         return batch
 
     def step(self, batch: Batch, progress: Tensor, update: Update) -> Losses:
-        settings, ops = self.settings, TrainingOps()
         real, maps = [as_signed(batch[f"x{side}"]) for side in (0, 1)], [batch["map0"], batch["map1"]]
-        parts: dict[str, list[Tensor]] = {}
-        fakes = []
-        for side, other in (0, 1), (1, 0):
-            forth, back, x = self.generators[side], self.generators[other], real[side]
-            given = [x, like(real[other], x)] if settings.identity else [x]
-            # One pass keeps a GPU busier. On a CPU a single image saves the norms from transposing their maps.
-            passes = [torch.cat(given)] if x.is_cuda else given
-            fake, *same = torch.cat([forth.run(ops, one).float() for one in passes]).chunk(len(given))
-            if same:
-                parts.setdefault("identity", []).append(F.l1_loss(same[0], like(real[other], same[0])))
-            fakes.append(fake)
-            returned = back.run(ops, like(fake, real[other])).float()
-            parts.setdefault("cycle", []).append(F.smooth_l1_loss(like(returned, x), x, beta=settings.cycle_slack))
-            parts.setdefault("adversarial", []).append(self._squares(self.critics[side](fake), maps[side], 1))
-            if settings.anchor:
-                parts.setdefault("anchor", []).append(F.l1_loss(fake, like(x, fake)))
-            if settings.moments:
-                regions = sampled(maps[other], maps[side].shape[1:])
-                gap = self.moments[side](fake, maps[side], like(real[other], fake), regions, self.shared)
-                parts.setdefault("moments", []).append(gap)
-            if settings.halo:
-                parts.setdefault("halo", []).append(blemishes(like(x, fake), fake))
-            if self.labeler is not None:
-                count = settings.semantic_images or len(x)
-                with torch.no_grad():
-                    labels = self.labeler(x[:count]).argmax(1)
-                parts.setdefault("semantic", []).append(F.cross_entropy(self.labeler(fake[:count]), labels))
-        losses = {name: forth + back for name, (forth, back) in parts.items()}
-        weights = {name: getattr(settings, name) for name in losses}
-        weights["anchor"] = settings.anchor * (1 - 8 * progress).clamp(min=0)
+        fakes, (forth, back) = zip(*(self._generator_losses(side, real, maps) for side in (0, 1)), strict=True)
+        losses = {name: forth[name] + back[name] for name in forth}
+        weights = {name: getattr(self.settings, name) for name in losses}
+        weights["anchor"] = self.settings.anchor * (1 - progress / ANCHORED_FRACTION).clamp(min=0)
         update(torch.stack([weights[name] * loss for name, loss in losses.items()]).sum(), self.optimisers[0])
 
-        verdicts = []
-        for side, other in (0, 1), (1, 0):
-            fake, regions = self.pools[side](fakes[side], maps[side])
-            on_real, on_fake = self.critics[side](torch.cat([like(real[other], fake), fake])).chunk(2)
-            verdicts.append((self._squares(on_real, maps[other], 1) + self._squares(on_fake, regions, 0)) / 2)
-        losses["discriminator"] = verdicts[0] + verdicts[1]
+        first, second = (self._discriminator_loss(side, fakes[side], real, maps) for side in (0, 1))
+        losses["discriminator"] = first + second
         update(losses["discriminator"], self.optimisers[1])
         return losses
+
+    def _generator_losses(self, side: int, real: list[Tensor], maps: list[Tensor]) -> tuple[Tensor, Losses]:
+        """One direction's translated images and losses. The equations are CyCADA's (Hoffman et al., 2018)."""
+        settings, ops, other = self.settings, TrainingOps(), 1 - side
+        forth, back, x = self.generators[side], self.generators[other], real[side]
+        given = [x, like(real[other], x)] if settings.identity else [x]
+        # One pass keeps a GPU busier. On a CPU a single image saves the norms from transposing their maps.
+        passes = [torch.cat(given)] if x.is_cuda else given
+        fake, *same = torch.cat([forth.run(ops, one).float() for one in passes]).chunk(len(given))
+        losses = {"identity": F.l1_loss(same[0], like(real[other], same[0]))} if same else {}
+        returned = back.run(ops, like(fake, real[other])).float()
+        losses["cycle"] = F.smooth_l1_loss(like(returned, x), x, beta=settings.cycle_slack)  # L_cyc, eq. 3
+        losses["adversarial"] = self._squares(self.critics[side](fake), maps[side], 1)  # L_GAN, eq. 2
+        if settings.anchor:
+            losses["anchor"] = F.l1_loss(fake, like(x, fake))
+        if settings.moments:
+            regions = sampled(maps[other], maps[side].shape[1:])
+            losses["moments"] = self.moments[side](fake, maps[side], like(real[other], fake), regions, self.shared)
+        if settings.halo:
+            losses["halo"] = blemishes(like(x, fake), fake)
+        if self.labeler is not None:
+            count = settings.semantic_images or len(x)
+            with torch.no_grad():
+                labels = self.labeler(x[:count]).argmax(1)
+            losses["semantic"] = F.cross_entropy(self.labeler(fake[:count]), labels)  # L_sem, eq. 4
+        return fake, losses
+
+    def _discriminator_loss(self, side: int, fake: Tensor, real: list[Tensor], maps: list[Tensor]) -> Tensor:
+        fake, regions = self.pools[side](fake, maps[side])
+        on_real, on_fake = self.critics[side](torch.cat([like(real[1 - side], fake), fake])).chunk(2)
+        return (self._squares(on_real, maps[1 - side], 1) + self._squares(on_fake, regions, 0)) / 2
 
     def _squares(self, scores: Tensor, regions: Tensor, wanted: int) -> Tensor:
         """The least-squares GAN loss. Each place is judged as its own kind of region, and kinds count about alike.

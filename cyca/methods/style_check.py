@@ -1,9 +1,10 @@
 """Which augmentations leave the classes at hand intact. They may differ by colour or orientation alone."""
 
+import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -23,6 +24,10 @@ PROBE_STEPS = 200
 PROBE_FRACTION = 0.6  # of the time for the check
 MOST_CLASSES, LEAST_PER_CLASS = 40, 4
 RETRIED_PAIRS, RETRIED_IMAGES = 3, 24  # images of each class
+APART = 0.7  # the separation from which two classes count as told apart
+LEAST_KEPT, LEAST_KEPT_BY_FLIPS = 0.62, 0.7  # of that separation, for a family to pass
+
+type Trial = Callable[[str], Tensor]  # for a family and each two classes, the fraction of their separation that is kept
 
 
 class _OneFamilyEach(Feed):
@@ -67,13 +72,7 @@ def safe_families(
     present = images.classes_of(order[:held])
     judged = order[:held][torch.isin(present, present[:MOST_CLASSES])]
     count = min(max(4 * len(present[:MOST_CLASSES].unique()), 64), 160) if pretrained else 600
-    probe.eval()
-
-    @torch.no_grad()
-    def features(views: Tensor) -> Tensor:
-        with mixed_precision(feed.device):
-            return torch.cat([probe.late(probe.early(part))[0].float() for part in views.split(feed.chunk)])
-
+    features = functools.partial(_features, probe.eval(), feed)
     if seconds is not None:
         some = as_unit(images.take(judged[:LEAST_PER_CLASS])[0]).to(feed.device)
         each = seconds_of(lambda: features(some)) / len(some)
@@ -81,22 +80,35 @@ def safe_families(
         count = max(count, LEAST_PER_CLASS * len(present[:MOST_CLASSES].unique()))
         if time.monotonic() + 2 * count * each > deadline:
             return []
+    timely = itertools.takewhile(lambda _: time.monotonic() < deadline, families)
+    return _passing(timely, functools.partial(_trial, images, features, feed.device), images, judged, count)
 
-    def trial(indices: Tensor) -> Callable[[str], Tensor]:
-        """For a family and each two classes of these images, the share of their separation that is kept."""
-        x, labels = (part.to(feed.device) for part in images.take(indices))
-        clean = features(x := as_unit(x))
-        before = _separation(clean, clean, labels)
 
-        def kept(family: str) -> Tensor:
-            changed = x.flip(3) if family == "flip" else augment(x, [family], always=True)[0]
-            return torch.where(before > 0.7, _separation(features(changed), clean, labels) / before, torch.inf).cpu()
+@torch.no_grad()
+def _features(probe: TaskModel, feed: Feed, views: Tensor) -> Tensor:
+    with mixed_precision(feed.device):
+        return torch.cat([probe.late(probe.early(part))[0].float() for part in views.split(feed.chunk)])
 
-        return kept
 
+def _trial(images: ImageSet, features: Callable[[Tensor], Tensor], device: torch.device, indices: Tensor) -> Trial:
+    x, labels = (part.to(device) for part in images.take(indices))
+    clean = features(x := as_unit(x))
+    before = _separation(clean, clean, labels)
+
+    def kept(family: str) -> Tensor:
+        changed = x.flip(3) if family == "flip" else augment(x, [family], always=True)[0]
+        return torch.where(before > APART, _separation(features(changed), clean, labels) / before, torch.inf).cpu()
+
+    return kept
+
+
+def _passing(
+    families: Iterable[str], trial: Callable[[Tensor], Trial], images: ImageSet, judged: Tensor, count: int
+) -> list[str]:
+    """Each family is tried on the first `count` of the `judged` images."""
     first, classes, safe = trial(judged[:count]), images.classes_of(judged[:count]).unique(), []
-    for family in itertools.takewhile(lambda _: time.monotonic() < deadline, families):
-        kept, least = first(family), 0.7 if family == "flip" else 0.62
+    for family in families:
+        kept, least = first(family), LEAST_KEPT_BY_FLIPS if family == "flip" else LEAST_KEPT
         if kept.isinf().all():  # too few images, or too hard a task, to tell
             return []
         # Among hundreds of pairs with a few images each, some fail by chance. The worst are tried again on more.

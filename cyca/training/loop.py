@@ -15,7 +15,7 @@ from cyca.devices import keep_freed_memory, seed_rngs
 from cyca.errors import CycaError, is_out_of_memory
 from cyca.progress import progress as progress_bar
 from cyca.ranks import Ranks
-from cyca.training.method import Method
+from cyca.training.method import Losses, Method
 from cyca.training.state import Position, load_state, save_state
 from cyca.training.stepper import Stepper
 
@@ -68,39 +68,14 @@ def train(method: Method, stage: Stage) -> Position:
         position = Position(position.step, position.seconds, False, position.step, position.seconds)
     keep_freed_memory()
     method.train()
-    stepper, random = Stepper(method, ranks, stage.mixed), torch.Generator()
-    recorder = _Recorder(stage, position)
-    started = time.monotonic() - position.seconds
-    trained = [one for optimiser in method.optimisers for group in optimiser.param_groups for one in group["params"]]
-    values = 4 * sum(map(Tensor.numel, trained)) + sum(map(Tensor.numel, method.buffers()))  # with moments and average
-    pause = SECONDS_BETWEEN_SAVES * max(values / 2**24, 1)  # large states less often
+    stepper, recorder = Stepper(method, ranks, stage.mixed), _Recorder(stage, position)
+    started, pause = time.monotonic() - position.seconds, _seconds_between_saves(method)
     saved, total = position.seconds, budget.steps or math.ceil(budget.seconds or 0)
-
-    def draw(weights: Tensor, count: int) -> Tensor:
-        return ranks.share(torch.multinomial(weights, count, replacement=True, generator=random))
-
     with progress_bar(f"Training ({stage.name})", total, int(budget.used(position) * total)) as advance:
-        while (used := budget.used(position)) < 1:
-            random.manual_seed(seed_of(stage.seed, stage.name, position.step))
-            seed_rngs(ranks.device, random.initial_seed())  # alike on all ranks, which must decide alike
-            method.prepare(position.step, used)
-            seed_rngs(ranks.device, random.initial_seed() + 1 + ranks.rank)
-            _set_rates(method, method.rate_at(budget.used(position, since_origin=True)))
-            try:
-                recorder.add(stepper.step(method.fetch(draw), used))
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                raise CycaError(
-                    f"Out of memory at step {position.step + 1} of the {stage.name} stage. Free some memory and run "
-                    "the command again, or lower batch_size in --config."
-                ) from None
+        while budget.used(position) < 1:
+            recorder.add(_take_step(stepper, stage, position))
             position.step += 1
-            position.seconds = time.monotonic() - started
-            if ranks.count > 1:  # clocks and batch-norm statistics differ between ranks
-                clock = torch.tensor(position.seconds, device=ranks.device)
-                ranks.average([clock, *(buffer for name, buffer in method.named_buffers() if ".running_" in name)])
-                position.seconds = clock.item()
+            position.seconds = _synchronise(method, ranks, time.monotonic() - started)
             position.finished = budget.used(position) >= 1
             due = position.finished or position.seconds - saved >= pause
             if due or position.step % STEPS_PER_RECORD == 0:
@@ -113,6 +88,44 @@ def train(method: Method, stage: Stage) -> Position:
                     stage.saved(position)
                 saved = position.seconds
     return position
+
+
+def _take_step(stepper: Stepper, stage: Stage, position: Position) -> Losses:
+    method, ranks, used = stepper.method, stage.ranks, stage.budget.used(position)
+    random = torch.Generator().manual_seed(seed_of(stage.seed, stage.name, position.step))
+
+    def draw(weights: Tensor, count: int) -> Tensor:
+        return ranks.share(torch.multinomial(weights, count, replacement=True, generator=random))
+
+    seed_rngs(ranks.device, random.initial_seed())  # alike on all ranks, which must decide alike
+    method.prepare(position.step, used)
+    seed_rngs(ranks.device, random.initial_seed() + 1 + ranks.rank)
+    _set_rates(method, method.rate_at(stage.budget.used(position, since_origin=True)))
+    try:
+        return stepper.step(method.fetch(draw), used)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise CycaError(
+            f"Out of memory at step {position.step + 1} of the {stage.name} stage. Free some memory and run "
+            "the command again, or lower batch_size in --config."
+        ) from None
+
+
+def _synchronise(method: Method, ranks: Ranks, seconds: float) -> float:
+    """Average the ranks' batch-norm statistics, and return the mean of their clocks."""
+    if ranks.count == 1:
+        return seconds
+    clock = torch.tensor(seconds, device=ranks.device)
+    ranks.average([clock, *(buffer for name, buffer in method.named_buffers() if ".running_" in name)])
+    return clock.item()
+
+
+def _seconds_between_saves(method: Method) -> float:
+    """Large states are saved less often."""
+    trained = [one for optimiser in method.optimisers for group in optimiser.param_groups for one in group["params"]]
+    values = 4 * sum(map(Tensor.numel, trained)) + sum(map(Tensor.numel, method.buffers()))  # with moments and EMA
+    return SECONDS_BETWEEN_SAVES * max(values / 2**24, 1)
 
 
 def _set_rates(method: Method, factor: float) -> None:

@@ -77,10 +77,7 @@ class Watcher:
             if fault is None or (fault == "unchanged" and finished):  # harmless, though no success
                 sound[run.out / name] = content
             elif finished:
-                write_whole(run.folder / f"rejected-{name}", content)
-                earlier = " So is the previous run's." * run.set_aside_inherited(run.out / name)
-                earlier += f" {run.out} keeps an earlier, sound one." * (run.out / name).exists()
-                sentences[-1] += f" It is set aside in {run.folder}.{earlier}"
+                sentences[-1] += self._set_aside(name, content)
             faults |= {name: fault} if fault else {}
         summary = self.facts | {
             "steps": self.steps,
@@ -102,6 +99,14 @@ class Watcher:
             return {}
         log.log(logging.ERROR if faults else logging.INFO, "%s", reason)
         return run.finish(sound, report, summary | {"faults": faults, "reason": reason})
+
+    def _set_aside(self, name: str, content: bytes) -> str:
+        """Keep a faulty generator out of --out, and say where it is."""
+        run = self.run
+        write_whole(run.folder / f"rejected-{name}", content)
+        earlier = " So is the previous run's." * run.set_aside_inherited(run.out / name)
+        earlier += f" {run.out} keeps an earlier, sound one." * (run.out / name).exists()
+        return f" It is set aside in {run.folder}.{earlier}"
 
     def _card(self, side: int) -> GeneratorCard:
         given, made = self.domains[side].levels, self.domains[1 - side].levels
