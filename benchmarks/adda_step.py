@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import cyca
-from cyca.nets.small import SMALL_NETWORKS
+from cyca.models.small import SMALL_NETWORKS
 
 BATCH, IMAGES = 128, 4096
 parser = argparse.ArgumentParser(description=__doc__)

@@ -23,9 +23,9 @@ from torch.nn import functional as F
 from workloads import Workloads
 
 import cyca
-from cyca.checkpoints.format import load_generator, load_own_model
-from cyca.data.images import decode, encode
-from cyca.threads import cpu_cores
+from cyca.io.images import decode, encode
+from cyca.models.checkpoints.format import load_generator, load_own_model
+from cyca.runtime.threads import cpu_cores
 
 CASES = [
     *(("translate", "light", images) for images in ("one", "50 sizes", "500 sizes", "10 MP", "100 MP")),

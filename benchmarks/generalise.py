@@ -16,9 +16,9 @@ from common import digit_folders, header, row
 from torch.nn import functional as F
 
 import cyca
-from cyca.checkpoints.format import load_own_model
 from cyca.methods.ascent import Ascent
-from cyca.nets.autoencoders import AutoEncoder
+from cyca.models.autoencoders import AutoEncoder
+from cyca.models.checkpoints.format import load_own_model
 
 ABLATIONS = {
     "no-const": {"recipe": "mada", "alpha": 0},

@@ -19,15 +19,15 @@ import numpy as np
 import torch
 from common import digit_folders, header, row
 
+from cyca.data.dataset import Dataset
 from cyca.data.selection import select
-from cyca.data.sets import ImageSet
-from cyca.methods import guard
+from cyca.engine.loaders import CachedLoader, Loader
+from cyca.engine.loop import Budget, LoopSpec
 from cyca.methods.head_fitting import refit_head
 from cyca.methods.recipes import ADAPT_RECIPES, MODEL_RECIPES
+from cyca.selection import guard
+from cyca.selection.evidence import Evidence, observe
 from cyca.tasks.base import confusion_matrix
-from cyca.training.evidence import Side, observe
-from cyca.training.feeds import CachedFeed, Feed
-from cyca.training.loop import Budget, Stage
 from cyca.workflows.benches import bench_for
 from cyca.workflows.plans import make_plan
 
@@ -61,38 +61,38 @@ def bench_of(family: str, domain: str, arch: str | None) -> Any:
     return bench_for(plan, [(path, replace(layout, items=[layout.items[index] for index in chosen]))])
 
 
-def feed_of(bench: Any, other: Any, families: list[str], strong_views: int) -> Feed:
+def loader_of(bench: Any, other: Any, families: list[str], strong_views: int) -> Loader:
     """`other`'s images, for `bench`'s model."""
     other.checkpoint, other.is_pretrained = bench.checkpoint, bench.is_pretrained
     if other.kind == "segmenter":
         other.masks.interpret((), bench.checkpoint.card.classes)
     other.settle(False)
-    feed = bench.feed_kind(other.source_images(), bench.model, bench.task, families)
+    loader = bench.loader_kind(other.source_images(), bench.model, bench.task, families)
     if bench.model.frozen_macs:
-        (feed := CachedFeed(feed, strong_views * bool(families), len(feed), 0)).turn_to(0)
-    return feed
+        (loader := CachedLoader(loader, strong_views * bool(families), len(loader), 0)).turn_to(0)
+    return loader
 
 
-def unlabelled(feed: Feed, shape: str, seed: int) -> tuple[Feed, torch.Tensor]:
-    """A part of a feed with its classes thinned, and the labels that were taken from it."""
-    labels, generator = feed.images.labels.numpy(), np.random.default_rng(seed)
+def unlabelled(loader: Loader, shape: str, seed: int) -> tuple[Loader, torch.Tensor]:
+    """A part of a loader with its classes thinned, and the labels that were taken from it."""
+    labels, generator = loader.images.labels.numpy(), np.random.default_rng(seed)
     rank = generator.permutation(labels.max() + 1)
     kept = {"skew": 20 ** (-rank / max(rank.max(), 1)), "half": rank < len(rank) / 2, "two": rank < 2}.get(
         shape, rank >= 0
     )
     chosen = generator.permutation(np.flatnonzero(generator.random(len(labels)) < kept[labels]))
     rows = torch.from_numpy(chosen[: 50 if shape == "few" else 1500])
-    (x, truth), target, none = feed.images.take(rows), copy.copy(feed), torch.full([len(rows)], -1)
-    target.images, target.members, target._weights = ImageSet.holding(x, none), torch.arange(len(rows)), {}
-    if isinstance(feed, CachedFeed):
-        target._stores = [feed._stores[0][rows], none]
+    (x, truth), target, none = loader.images.take(rows), copy.copy(loader), torch.full([len(rows)], -1)
+    target.images, target.members, target._weights = Dataset.holding(x, none), torch.arange(len(rows)), {}
+    if isinstance(loader, CachedLoader):
+        target._stores = [loader._stores[0][rows], none]
     return target, truth
 
 
-def fit(bench: Any, recipes: dict, run: tuple[str, int, dict], *feeds: Feed, seed: int = 0) -> None:
+def fit(bench: Any, recipes: dict, run: tuple[str, int, dict], *loaders: Loader, seed: int = 0) -> None:
     recipe = recipes[bench.kind][run[0]]
-    stage = Stage("source" if len(feeds) == 1 else "adapt", Budget(run[1]), seed, bench.ranks)
-    bench.fit(recipe, bench.settings(recipe, run[2]), stage, *feeds)
+    stage = LoopSpec("source" if len(loaders) == 1 else "adapt", Budget(run[1]), seed, bench.ranks)
+    bench.fit(recipe, bench.settings(recipe, run[2]), stage, *loaders)
     bench.model.head.requires_grad_(True)  # ADDA freezes it
 
 
@@ -118,10 +118,10 @@ def build(family: str, first: str, second: str, arch: str | None) -> None:
         "zoom flip colour tone blur" if family in SEGMENTED else "shift zoom turn warp texture colour tone blur cutout"
     )
     families = [] if family in PHOTOS else styles.split()
-    source, whole = feed_of(bench, bench, families, 1), feed_of(bench, bench_of(family, second, arch), families, 0)
+    source, whole = loader_of(bench, bench, families, 1), loader_of(bench, bench_of(family, second, arch), families, 0)
     model, blank, starts = bench.model, copy.deepcopy(bench.model.state_dict()), {}
     for number, (training, seed, shape, runs) in enumerate(cases(family, arch)):
-        plain = source if training[0] == "default" else Feed(source.images, model, bench.task, ())
+        plain = source if training[0] == "default" else Loader(source.images, model, bench.task, ())
         if (training[0], seed) not in starts:
             model.load_state_dict(blank)
             fit(bench, MODEL_RECIPES, training, plain, seed=seed)
@@ -145,7 +145,7 @@ def build(family: str, first: str, second: str, arch: str | None) -> None:
             torch.save(entry, args.bank / f"{first}+{second}+{shape}+{arch}-{training[0]}-{seed}+{run[0]}{run[1]}.pt")
 
 
-def score(bench: Any, target: Feed, truth: torch.Tensor) -> float:
+def score(bench: Any, target: Loader, truth: torch.Tensor) -> float:
 
     passes = zip(target.passes(bench.model, torch.arange(len(target))), truth.split(target.chunk), strict=True)
     confusion = sum(confusion_matrix(y, bench.task.answers(logits, y), logits.shape[1]) for (_, logits, _), y in passes)
@@ -157,10 +157,12 @@ def judge(family: str) -> None:
     for file in sorted(args.bank.glob("*.pt")):
         if set(file.name.split("+")[:2]) <= FAMILIES[family].keys():
             entry = torch.load(file)
-            verdict = guard.decide(*(Side(**side) for side in entry["sides"]), entry["pixel_labels"], entry["tied"])
-            changes.append(100 * (entry["scores"][1] - entry["scores"][0])), passed.append(verdict[0])
+            decision = guard.decide(
+                *(Evidence(**side) for side in entry["sides"]), entry["pixel_labels"], entry["tied"]
+            )
+            changes.append(100 * (entry["scores"][1] - entry["scores"][0])), passed.append(decision[0])
             if args.each:
-                print(file.stem, f"{changes[-1]:+.1f}", *verdict[::2])
+                print(file.stem, f"{changes[-1]:+.1f}", *decision[::2])
     change, kept = np.array(changes), np.array(passed, bool)
     counts = (f"{(kept & which).sum()} of {which.sum()}" for which in (change < -1, change > 1))
     means = (f"{np.mean(one):+.1f}" for one in (change, change * kept, change.clip(0)))

@@ -15,7 +15,7 @@ from common import CYCA, header, row, run_timed, summary_of
 from PIL import Image
 
 import cyca
-from cyca.checkpoints.format import load_own_model
+from cyca.models.checkpoints.format import load_own_model
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="holds streets/{carla,camvid_train,camvid_test} and gta5")

@@ -16,8 +16,8 @@ from common import CYCA, header, race, row, run_timed
 from PIL import Image
 
 import cyca
-from cyca.checkpoints.format import load_generator
-from cyca.inference.restyler import Restyler
+from cyca.models.checkpoints.format import load_generator
+from cyca.translation.runtime.translator import Translator
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--ckpt", type=Path, required=True, help="a 9-block generator in CycleGAN's layout")
@@ -72,13 +72,13 @@ def psnr(folder: Path, reference: Path) -> float:
 def network_alone(graph: Path) -> None:
     device = torch.device(args.device)
     eager = runpy.run_path(args.reference)["load"](args.ckpt).to(device)
-    restyler = Restyler(load_generator(args.ckpt).network, device)
+    translator = Translator(load_generator(args.ckpt).network, device)
     for kind in "480x360", "full HD":
         pixels = np.array(pictures(kind, 1)[0])
         pixels = pixels[: len(pixels) // 4 * 4, : pixels.shape[1] // 4 * 4].copy()
         image = torch.from_numpy(pixels)[None].to(device)
         x = (image.permute(0, 3, 1, 2) / 127.5 - 1).contiguous()
-        chosen = restyler.choose(restyler.precisions_for(pixels))
+        chosen = translator.choose(translator.precisions_for(pixels))
         contenders = {"eager float32": functools.partial(eager, x)}
         if on_gpu:
             half = runpy.run_path(args.reference)["load"](args.ckpt).to(
@@ -92,12 +92,12 @@ def network_alone(graph: Path) -> None:
             for name in "onnxruntime", "openvino":
                 contenders[name] = functools.partial(peers.load(name, graph, x.shape), x.numpy())
         for precision in ("float32", chosen) if on_gpu else ("float32", "bfloat16", chosen):
-            contenders[f"cyca {precision}"] = functools.partial(restyler, image, precision)
+            contenders[f"cyca {precision}"] = functools.partial(translator, image, precision)
         times = race(contenders, 3 if kind == "full HD" and not on_gpu else 11)
         header(f"Network alone, {kind}, ms", times)
         row(*(f"{1000 * seconds:.1f}" for seconds in times.values()))
     start = time.perf_counter()
-    restyler(image[:, :333, :777], chosen).cpu()
+    translator(image[:, :333, :777], chosen).cpu()
     print(f"\ncyca's first image of a new shape, 777x333: {1000 * (time.perf_counter() - start):.0f} ms")
 
 

@@ -14,13 +14,13 @@ from plain_cyclegan import plain_step
 
 import cyca
 from cyca.data.discovery.recognition import recognise
-from cyca.devices import keep_freed_memory
-from cyca.inference.style_distance import Styles, kernel_distance
-from cyca.methods.cycle_gan import CycleGan, Translation
-from cyca.nets.generators import GeneratorShape, build_generator
-from cyca.ranks import Ranks
-from cyca.training.galleries import Gallery
-from cyca.training.stepper import Stepper
+from cyca.engine.crop_loader import CropLoader
+from cyca.engine.stepper import Stepper
+from cyca.methods.cyclegan import CycleGan, Translation
+from cyca.models.generators import GeneratorShape, build_generator
+from cyca.runtime.devices import keep_freed_memory
+from cyca.runtime.distributed import Ranks
+from cyca.translation.style_distance import Styles, kernel_distance
 from cyca.workflows.translator_setup import Domain
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -118,9 +118,9 @@ def step() -> None:
     """The paper's networks at 256x256 and batch 1, in turns. Ours is the loop's whole step, with drawing its crops."""
     device = torch.device(args.device)
     domains = [Domain.of(recognise(folder).items[:20], None) for folder in (carla, camvid)]
-    galleries = [Gallery(domain.read(domain.size), (256, 256), 20, 0) for domain in domains]
+    loaders = [CropLoader(domain.read(domain.size), (256, 256), 20, 0) for domain in domains]
     generators = [build_generator(GeneratorShape()).initialise(seed) for seed in range(2)]
-    method = CycleGan(generators, galleries, Translation(), None, 1, device)
+    method = CycleGan(generators, loaders, Translation(), None, 1, device)
     stepper = Stepper(method, Ranks(device), mixed=True)
     keep_freed_memory()
 

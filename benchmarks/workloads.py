@@ -8,7 +8,9 @@ import tifffile
 import torch
 from PIL import Image
 
-from cyca.checkpoints.format import (
+from cyca.models.backbones import architecture_named
+from cyca.models.base import make_preprocessing
+from cyca.models.checkpoints.format import (
     GeneratorCard,
     GeneratorCheckpoint,
     ModelCard,
@@ -17,9 +19,7 @@ from cyca.checkpoints.format import (
     build_model,
     load_generator,
 )
-from cyca.nets.backbones import architecture_named
-from cyca.nets.generators import GeneratorShape, build_generator
-from cyca.nets.models import make_preprocessing
+from cyca.models.generators import GeneratorShape, build_generator
 
 GENERATORS = {
     "light": {"family": "light", "width": 16, "depth": 3, "norm": "none"},

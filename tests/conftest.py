@@ -9,7 +9,7 @@ import timm
 import torch
 from hypothesis import HealthCheck, settings
 
-from cyca.nets.generators import ResnetGenerator
+from cyca.models.generators import ResnetGenerator
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
@@ -39,7 +39,7 @@ def network(in_empty_folder):
 @pytest.fixture
 def pass_through(network, monkeypatch):
     """Stand in for the network alone: reading, scaling, padding, cropping and writing are the real ones."""
-    from cyca.inference.fused import Features
+    from cyca.translation.runtime.fused import Features
 
     def run(self, ops, x):
         return Features(x.shape, lambda start, stop: x.rows(start, stop) / x.gain) if isinstance(x, Features) else x

@@ -147,8 +147,8 @@ def set_sync_debug_mode(mode):
 
 
 def install(kind, bfloat16=True, free=2**33):
-    from cyca import threads
-    from cyca.training import cuda_graphs
+    from cyca.engine import cuda_graphs
+    from cyca.runtime import threads
 
     state.device, state.free = torch.device(kind, 0), free
     os.environ["CYCA_KERNELS"] = "plain"

@@ -69,7 +69,7 @@ class Job:
 
 
 def _run(arguments, folder, streams, prepare, environment, signal):
-    from cyca.training import loop
+    from cyca.engine import loop
 
     os.chdir(folder), os.environ.update(environment)
     for path, stream in zip(streams, (sys.stdout, sys.stderr), strict=True):

@@ -144,7 +144,7 @@ def test_demo_closes_a_real_gap(monkeypatch):
 
 def test_demo_writes_every_kind_of_result(monkeypatch):
     monkeypatch.setattr(demo, "STEPS", {"train": 5, "adapt": 5, "translator": 30})
-    monkeypatch.setattr("cyca.methods.style_check.PROBE_STEPS", 2)
+    monkeypatch.setattr("cyca.augmentation.transform_check.PROBE_STEPS", 2)
     summary = report("demo")
     assert Path(summary["onnx"]).is_file() and Path(summary["report"]).is_file()
     assert files(summary["restyled"]) == files("cyca-demo/pictures/day") and len(files(summary["samples"])) == 1200

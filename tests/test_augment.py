@@ -29,9 +29,9 @@ from helpers import (
 from layouts import draw, regions
 
 import cyca as api
-from cyca.checkpoints.format import load_own_model
 from cyca.data.selection import select
-from cyca.training.augmentation import FAMILIES
+from cyca.data.transforms import FAMILIES
+from cyca.models.checkpoints.format import load_own_model
 
 STYLES = f"augmentations = {[family for family in FAMILIES if family != 'flip']}\n"
 MADA = "ascent_steps = 2\nautoencoder_steps = 3\n"
@@ -236,9 +236,9 @@ def test_mada_resumes_with_its_domains(monkeypatch):
     )
     cyca(*command, "--out", "whole.safetensors")
     with monkeypatch.context() as patch:
-        patch.setattr("cyca.training.loop.SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr("cyca.engine.loop.SECONDS_BETWEEN_SAVES", 0)
         patch.setattr(
-            "cyca.training.loop._check_weights", lambda *parts: parts[2].step < 6 or signal.raise_signal(signal.SIGINT)
+            "cyca.engine.loop._check_weights", lambda *parts: parts[2].step < 6 or signal.raise_signal(signal.SIGINT)
         )
         cyca(*command, "--out", "m.safetensors", status=130)
     cyca(*command, "--out", "m.safetensors")

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import cyca as api
+from cyca.data.dataset import Dataset
 from cyca.data.labels import original_of
 from cyca.data.layout import Item
-from cyca.data.sets import ImageSet
 from cyca.workflows import adapting, translator_watch
 from cyca.workflows.training import _hold_out
 
@@ -117,7 +117,7 @@ def test_fine_tuning_that_helps_is_kept(model):
 def test_an_image_and_its_copies_are_never_on_both_sides_of_the_held_out_split(count, copies, originals, fine_tunes):
     marks = [f"aug{copy + 1}_" for copy in range(copies)] + [""] * (originals or not copies)
     items = [Item("", f"a/{mark}{index}.png") for mark in marks for index in range(count)]
-    images = ImageSet.holding(torch.zeros(len(items), 1, 1, 1), torch.zeros(len(items), dtype=torch.int64))
+    images = Dataset.holding(torch.zeros(len(items), 1, 1, 1), torch.zeros(len(items), dtype=torch.int64))
     images.items = items
     kept, held = ([part.item(n) for n in range(len(part))] for part in _hold_out(images, 0, 1000, fine_tunes))
     assert held and not set(map(original_of, kept)) & set(map(original_of, held))

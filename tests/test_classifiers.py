@@ -16,8 +16,8 @@ from helpers import ROOT, bars, cyca, files, load, records, report, save, weight
 from PIL import Image
 from torch import nn
 
-from cyca.checkpoints.foreign_classifiers import recognise_classifier
-from cyca.checkpoints.format import load_own_model
+from cyca.models.checkpoints.foreign_classifiers import recognise_classifier
+from cyca.models.checkpoints.format import load_own_model
 
 CLASSES = "across", "dot", "down"
 

@@ -15,10 +15,10 @@ from jobs import JOBS, Job, lay_out
 from test_methods import CPU, parts  # noqa: F401
 from test_ranks import note_weights
 
+from cyca.engine import cuda_graphs
+from cyca.engine.stepper import Stepper
 from cyca.methods.adda import Adda, Adversarial
 from cyca.methods.supervised import Supervised
-from cyca.training import cuda_graphs
-from cyca.training.stepper import Stepper
 
 SCENES = "--src scenes --tgt hazy --out work/m.safetensors --steps 10 --config"
 COMMANDS = {name: command.replace(" --device cpu", "") for name, command in JOBS.items() if name != "export"} | {
@@ -51,9 +51,9 @@ def inputs(in_empty_folder):
 
 
 def prepare(kind, then=None, **options):
-    from cyca.methods import style_check
+    from cyca.augmentation import transform_check
 
-    style_check.PROBE_STEPS = 5
+    transform_check.PROBE_STEPS = 5
     fake_gpu.install(kind, **options)
     if then:
         then()
@@ -91,7 +91,7 @@ LEARNS = "train model --src src --recipe plain --arch lenet --steps 40 --config 
 
 
 def overflow_at_first():
-    from cyca.training import stepper
+    from cyca.engine import stepper
 
     stepper.FIRST_SCALE = 2.0**24
 

@@ -21,7 +21,7 @@ from jobs import JOBS, Job, lay_out, results
 from safetensors.torch import load
 
 import cyca as api
-from cyca.data.outputs import OutputFolder
+from cyca.io.journal import OutputFolder
 from cyca.workflows import demo, runs
 
 
@@ -64,9 +64,9 @@ def check_whole(wanted):
 
 
 def stop_at_random_moments(command, wanted, seconds):
-    dice = random.Random(command)
+    rng = random.Random(command)
     for stop in signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGTERM:
-        job, deadline = Job(command), time.monotonic() + dice.uniform(0.1, 0.6) * seconds
+        job, deadline = Job(command), time.monotonic() + rng.uniform(0.1, 0.6) * seconds
         time.sleep(deadline - time.monotonic())
         if job.process.is_alive():
             os.kill(job.process.pid, stop)

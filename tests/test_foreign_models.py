@@ -18,9 +18,9 @@ from PIL import Image
 from torch import nn
 from torchvision import transforms as T
 
-from cyca.checkpoints.format import load_own_model
-from cyca.nets.folding import fold_batch_norms
-from cyca.nets.models import Preprocessing
+from cyca.models.base import Preprocessing
+from cyca.models.checkpoints.format import load_own_model
+from cyca.models.folding import fold_batch_norms
 
 HALF = (0.5,) * 3, (0.5,) * 3
 HALF_STATED = "--mean", 0.5, "--std", 0.5
@@ -100,8 +100,8 @@ def test_eval_does_not_score_the_images_that_chose_the_preprocessing(monkeypatch
     from cyca.workflows import calibration, evaluating
 
     foreign.classifier(*loaded(photos(36), normalisation=((0,) * 3, (1,) * 3)))
-    seen, image_set, answers = {}, calibration.ImageSet, evaluating.answers
-    monkeypatch.setattr(calibration, "ImageSet", lambda items, *more: image_set(seen.setdefault("chose", items), *more))
+    seen, image_set, answers = {}, calibration.Dataset, evaluating.answers
+    monkeypatch.setattr(calibration, "Dataset", lambda items, *more: image_set(seen.setdefault("chose", items), *more))
     monkeypatch.setattr(evaluating, "answers", lambda items, *more: answers(seen.setdefault("scored", items), *more))
     result = cyca("eval", "--ckpt", "m.pth", "--src", "src", "--size", 32, "--json")
     assert "left out of the score" in result.stderr

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from cyca import CycaError
-from cyca.data.images import Picture, decode, encode, losses_in, read_picture
+from cyca.io.images import Picture, decode, encode, losses_in, read_picture
 
 
 def translate(*more, **options):

@@ -12,12 +12,12 @@ from helpers import ROOT, cyca, distance, load, photo, psnr, records, save, writ
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cyca.checkpoints.format import load_generator
-from cyca.devices import choose_device
-from cyca.inference import restyler
-from cyca.inference.fused import FusedOps
-from cyca.inference.kernels import kernels_for, plain
 from cyca.inference.precision import precisions
+from cyca.models.checkpoints.format import load_generator
+from cyca.runtime.devices import choose_device
+from cyca.translation.runtime import translator
+from cyca.translation.runtime.fused import FusedOps
+from cyca.translation.runtime.kernels import kernels_for, plain
 
 DEVICE = choose_device()
 FAMILIES = {
@@ -167,7 +167,7 @@ def test_tiles_share_the_whole_images_statistics(network, monkeypatch):
     pixels[256:] += 10
     whole = restyle(pixels)
     assert distance(restyle(pixels, "--tile", 128), whole) <= 1
-    monkeypatch.setattr(restyler, "CPU_BUDGET", 600_000)  # tiles by itself, and keeps maps on disk
+    monkeypatch.setattr(translator, "CPU_BUDGET", 600_000)  # tiles by itself, and keeps maps on disk
     assert distance(restyle(pixels), whole) <= 1
 
 
@@ -177,7 +177,7 @@ def test_running_out_of_memory_retries_in_tiles(network, monkeypatch):
 
     monkeypatch.setattr(FusedOps, "realise", fail)
     assert distance(restyle(photo(200, 300)), foreign.run(network, photo(200, 300))) <= 1
-    monkeypatch.setattr(restyler.TiledOps, "realise", fail)
+    monkeypatch.setattr(translator.TiledOps, "realise", fail)
     assert "out of memory" in cyca("translate", "--src", "a.png", "--ckpt", "g.pth", status=1).stderr
 
 

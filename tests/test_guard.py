@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from cyca.methods import referees
-from cyca.methods.guard import decide
-from cyca.training.evidence import Side
+from cyca.selection import referees
+from cyca.selection.evidence import Evidence
+from cyca.selection.guard import decide
 
 TRUTH = torch.arange(300) % 3
 
@@ -20,7 +20,7 @@ def clusters(seed, offset=0.0):
 
 
 def side(labels, source_score=0.95):
-    return Side(source_score, TRUTH, clusters(0), clusters(1, offset=3), F.one_hot(labels, 3).float())
+    return Evidence(source_score, TRUTH, clusters(0), clusters(1, offset=3), F.one_hot(labels, 3).float())
 
 
 def spoilt(count, first=0):
@@ -29,18 +29,18 @@ def spoilt(count, first=0):
     return labels
 
 
-def verdict(old, new, pixel_labels=(), tied=True):
+def decision(old, new, pixel_labels=(), tied=True):
     return decide(old, new, list(pixel_labels), tied)[:2]
 
 
 @given(st.integers(0, 90), st.integers(0, 90), st.booleans())
 def test_the_model_with_fewer_mistakes_is_chosen(before, after, segments):
     if abs(before - after) > 10:
-        assert verdict(side(spoilt(before)), side(spoilt(after, 200)), [TRUTH] * segments)[0] == (after < before)
+        assert decision(side(spoilt(before)), side(spoilt(after, 200)), [TRUTH] * segments)[0] == (after < before)
 
 
 def test_changes_that_gain_nothing_are_no_evidence():
-    improved, reason = verdict(side(spoilt(30)), side(spoilt(32, 200)))
+    improved, reason = decision(side(spoilt(30)), side(spoilt(32, 200)))
     assert not improved and "no evidence" in reason and "look-alike" in reason
 
 
@@ -49,30 +49,30 @@ def test_a_class_that_swallows_its_neighbour_is_turned_down_though_look_alikes_a
     wavering = torch.where(torch.arange(300) % 2 == 0, swallowed, TRUTH)
     improved, reason, figures = decide(side(wavering), side(swallowed), [], True)
     assert not improved and "source's labels" in reason and figures["lead_by_neighbours"] > 0
-    assert verdict(side(wavering), side(TRUTH))[0]
+    assert decision(side(wavering), side(TRUTH))[0]
 
 
 @pytest.mark.parametrize(("tied", "passes", "fails"), [(True, 0.6, 0.55), (False, 0.42, 0.37)])
 def test_a_collapse_on_the_source_rules_a_model_out_and_an_untied_encoder_may_lose_more(tied, passes, fails):
-    assert verdict(side(spoilt(60)), side(TRUTH, passes), tied=tied)[0]
-    assert "collapsed" in verdict(side(spoilt(60)), side(TRUTH, fails), tied=tied)[1]
+    assert decision(side(spoilt(60)), side(TRUTH, passes), tied=tied)[0]
+    assert "collapsed" in decision(side(spoilt(60)), side(TRUTH, fails), tied=tied)[1]
 
 
 def test_a_target_that_goes_to_one_class_is_a_collapse_unless_it_began_so():
     one = torch.zeros_like(TRUTH)
-    assert "went to one class" in verdict(side(TRUTH), side(one), [one])[1]
-    assert verdict(side(torch.where(torch.arange(300) < 30, TRUTH, 0)), side(one), [one])[0]
+    assert "went to one class" in decision(side(TRUTH), side(one), [one])[1]
+    assert decision(side(torch.where(torch.arange(300) < 30, TRUTH, 0)), side(one), [one])[0]
 
 
 def test_a_model_that_changes_no_prediction_is_not_handed_back():
-    assert verdict(side(TRUTH), side(TRUTH)) == (False, "Adapting changed no prediction on the target.")
-    assert verdict(side(spoilt(3)), side(TRUTH))[0]
+    assert decision(side(TRUTH), side(TRUTH)) == (False, "Adapting changed no prediction on the target.")
+    assert decision(side(spoilt(3)), side(TRUTH))[0]
 
 
 def test_a_segmenter_may_lose_a_little_on_the_source():
     old, new = side(spoilt(60)), side(TRUTH)
-    assert verdict(old, replace(new, source_score=0.92), [TRUTH])[0]
-    assert "looks harmful" in verdict(old, replace(new, source_score=0.90), [TRUTH])[1]
+    assert decision(old, replace(new, source_score=0.92), [TRUTH])[0]
+    assert "looks harmful" in decision(old, replace(new, source_score=0.90), [TRUTH])[1]
 
 
 def test_colour_settles_pixels_that_the_backbone_confuses_on_the_target():

@@ -17,8 +17,9 @@ from helpers import ROOT, bars, cyca, files, report, scenes, write
 from jobs import JOBS, lay_out, results
 
 import cyca as api
+from cyca.augmentation import transform_check
 from cyca.cli import COMMANDS, main
-from cyca.methods import recipes, style_check
+from cyca.methods import recipes
 from cyca.workflows import runs, translator_watch
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -70,7 +71,7 @@ def test_the_commands_run(name, users_files, backbones, monkeypatch):
     monkeypatch.setattr(
         runs.Run, "begin", lambda run, *_: setattr(run, "budget", runs.Budget()) or begin(run, 3, False)
     )
-    monkeypatch.setattr(style_check, "PROBE_STEPS", 2)
+    monkeypatch.setattr(transform_check, "PROBE_STEPS", 2)
     monkeypatch.setattr(translator_watch, "fault_of", lambda *_: (None, "is not judged"))
     assert BLOCKS[name] or name == "demo --help"
     for line in BLOCKS[name]:

@@ -183,8 +183,11 @@ def test_the_gta5_example():
 @given(st.text(st.sampled_from("ab 0129,;:#\n\r\t²٣")))
 def test_any_class_list_reads_or_is_refused(text):
     try:
-        legend = read_class_list(write("classes.txt", text))
+        label_map = read_class_list(write("classes.txt", text))
     except CycaError as error:
         assert "classes.txt" in str(error)
     else:
-        assert len(set(legend.classes)) == len(legend.classes) and {*legend.names.values()} <= {None, *legend.classes}
+        assert len(set(label_map.classes)) == len(label_map.classes) and {*label_map.names.values()} <= {
+            None,
+            *label_map.classes,
+        }

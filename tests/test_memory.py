@@ -13,9 +13,10 @@ import pytest
 from helpers import ROOT, cyca, distance, files, load, photo, save, write
 from jobs import Job
 
-from cyca.data import memory
 from cyca.errors import is_out_of_memory
-from cyca.inference import predictors, restyler
+from cyca.inference import predictors
+from cyca.runtime import memory
+from cyca.translation.runtime import translator
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells its limits")
 TRANSLATE = "translate --src src --ckpt g.pth --out out --precision float32 --device cpu"
@@ -49,7 +50,7 @@ def test_room_is_the_tightest_limit_shared_among_processes(monkeypatch, version)
 def test_under_a_cgroup_tiles_are_chosen_beforehand(network, monkeypatch):
     in_cgroup(monkeypatch, 12)
     save("src/a.png", photo(200, 300))
-    monkeypatch.setattr(restyler.FusedOps, "realise", None)  # the whole image at once would be killed
+    monkeypatch.setattr(translator.FusedOps, "realise", None)  # the whole image at once would be killed
     cyca(*TRANSLATE.split())
     assert distance(load("out/a.png"), foreign.run(network, photo(200, 300))) <= 1
 
@@ -82,7 +83,7 @@ def test_a_failed_mapping_leads_to_smaller_tiles(network, monkeypatch):
         return real(descriptor, *arguments)
 
     save("src/a.png", photo(128, 128))
-    monkeypatch.setattr(restyler, "CPU_BUDGET", 200_000)
+    monkeypatch.setattr(translator, "CPU_BUDGET", 200_000)
     monkeypatch.setattr(mmap, "mmap", refuse)
     assert "Trying again" in cyca(*TRANSLATE.split()).stderr
 

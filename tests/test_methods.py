@@ -12,28 +12,28 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from cyca.data.sets import ImageSet, turn_in_class
+from cyca.data.dataset import Dataset, turn_in_class
+from cyca.data.transforms import FAMILIES, augment
+from cyca.engine.crop_loader import CropLoader
+from cyca.engine.loaders import Loader
+from cyca.engine.stepper import Stepper
 from cyca.methods.adda import Adda, Adversarial
+from cyca.methods.appearance_losses import blemishes
 from cyca.methods.ascent import Ascent, ascend
-from cyca.methods.cycle_gan import CycleGan, Pool, Translation
+from cyca.methods.cyclegan import CycleGan, Pool, Translation
 from cyca.methods.head_fitting import fit_head
-from cyca.methods.look import blemishes
 from cyca.methods.mada import Mada
 from cyca.methods.mean_teacher import MeanTeacher
 from cyca.methods.self_training import SelfTraining
 from cyca.methods.supervised import Supervised
-from cyca.nets.autoencoders import AutoEncoder
-from cyca.nets.classifier import Classifier
-from cyca.nets.folding import fold_batch_norms
-from cyca.nets.generators import GeneratorShape, build_generator
-from cyca.nets.models import Preprocessing
-from cyca.ranks import Ranks
+from cyca.models.autoencoders import AutoEncoder
+from cyca.models.base import Preprocessing
+from cyca.models.classifier import Classifier
+from cyca.models.folding import fold_batch_norms
+from cyca.models.generators import GeneratorShape, build_generator
+from cyca.runtime.distributed import Ranks
 from cyca.tasks.classification import Classification
 from cyca.tasks.segmentation import Segmentation
-from cyca.training.augmentation import FAMILIES, augment
-from cyca.training.feeds import Feed
-from cyca.training.galleries import Gallery
-from cyca.training.stepper import Stepper
 
 CPU = Ranks(torch.device("cpu"))
 
@@ -61,7 +61,7 @@ def parts():
     torch.manual_seed(0)
     network = nn.Sequential(nn.Flatten(), nn.Linear(64, 7), nn.Tanh(), nn.Linear(7, 5), nn.Tanh(), nn.Linear(5, 3))
     model = Classifier(network, Preprocessing(size=(8, 8), mean=(0,), std=(1,)))
-    return model, *(Feed(Fixed(seed), model, Classification(), (), mixed=False) for seed in (0, 1))
+    return model, *(Loader(Fixed(seed), model, Classification(), (), mixed=False) for seed in (0, 1))
 
 
 def run_steps(method, count=2, progress=0.25):
@@ -232,12 +232,12 @@ def test_any_network_splits_and_folds_without_changing_its_answer(build):
     expected, total = model.eval()(x), model.macs()
     model.freeze(total / 3)
     assert 2 / 3 * total <= model.frozen_macs < total
-    torch.testing.assert_close(model.late(model.early(x))[1], expected, atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(model.trained_forward(model.frozen_forward(x))[1], expected, atol=1e-4, rtol=1e-3)
 
     untrained = copy.deepcopy(model)
-    model.train().late(model.early(x))[1].sum().backward()
+    model.train().trained_forward(model.frozen_forward(x))[1].sum().backward()
     assert all((parameter.grad is not None) == parameter.requires_grad for parameter in model.parameters())
-    assert torch.equal(model.early(x), untrained.early(x))
+    assert torch.equal(model.frozen_forward(x), untrained.frozen_forward(x))
     fold_batch_norms(untrained, x[:1])
     torch.testing.assert_close(untrained(x), expected, atol=1e-4, rtol=1e-3)
 
@@ -275,7 +275,7 @@ def test_segmentation_loss_weighs_classes_and_never_blends_ids():
 
 
 class PerPixel(Classifier):
-    def late(self, x):
+    def trained_forward(self, x):
         return x, self.network(x)
 
     @property
@@ -286,7 +286,7 @@ class PerPixel(Classifier):
 def test_mean_teacher_step():
     torch.manual_seed(0)
     model = PerPixel(nn.Conv2d(1, 3, 3, padding=1), Preprocessing(size=(8, 8), mean=(0,), std=(1,)))
-    source, target = (Feed(Fixed(seed), model, Segmentation(), (), mixed=False) for seed in (0, 1))
+    source, target = (Loader(Fixed(seed), model, Segmentation(), (), mixed=False) for seed in (0, 1))
     xs, xt = source.images.x, target.images.x
     ys = source.images.labels = torch.where(xs[:, 0] < 0.2, 255, (xs[:, 0] * 6).long()).byte()
     source.images.classes_of = lambda indices: indices % 3
@@ -319,17 +319,17 @@ def test_mean_teacher_step():
 )
 def test_cycle_gan_step(weights):
     torch.manual_seed(0)
-    galleries = [
-        Gallery(ImageSet.holding(torch.rand(12, 3, 16, 16), torch.zeros(12).long()), (16, 16), 12, 0) for _ in "st"
+    loaders = [
+        CropLoader(Dataset.holding(torch.rand(12, 3, 16, 16), torch.zeros(12).long()), (16, 16), 12, 0) for _ in "st"
     ]
     generators = [build_generator(GeneratorShape(width=2, depth=1)).initialise(seed) for seed in (0, 1)]
     labeler = nn.Sequential(nn.Flatten(), nn.Linear(768, 4)).requires_grad_(False) if "semantic" in weights else None
     settings = Translation(critic_width=2, pool=0, **weights)
-    method = CycleGan(generators, galleries, settings, labeler, 1, CPU.device)
+    method = CycleGan(generators, loaders, settings, labeler, 1, CPU.device)
     (g_st, g_ts), (d_t, d_s) = twins = copy.deepcopy(method.generators), copy.deepcopy(method.critics)
     losses = run_steps(method, 1)
 
-    xs, xt = (gallery.pixels * 2 - 1 for gallery in galleries)
+    xs, xt = (loader.pixels * 2 - 1 for loader in loaders)
     fake_t, fake_s = g_st(xs), g_ts(xt)
     loss = (d_t(fake_t) - 1).square().mean() + (d_s(fake_s) - 1).square().mean()
     loss += settings.cycle * ((g_ts(fake_t) - xs).abs().mean() + (g_st(fake_s) - xt).abs().mean())

@@ -14,8 +14,8 @@ import torch
 from helpers import cyca, files, records, report, same_weights, spawn, weights, write
 from jobs import JOBS, Job, lay_out, results
 
-from cyca.ranks import Ranks
-from cyca.training import loop
+from cyca.engine import loop
+from cyca.runtime.distributed import Ranks
 
 
 @pytest.fixture(autouse=True)

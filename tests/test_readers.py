@@ -17,11 +17,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import cyca as api
-from cyca.cells import as_text, from_text
-from cyca.checkpoints.format import load_generator, load_own_model
 from cyca.data.discovery.recognition import recognise
+from cyca.io.csv_escape import as_text, from_text
 from cyca.methods.supervised import Supervision
-from cyca.nets.small import SMALL_NETWORKS
+from cyca.models.checkpoints.format import load_generator, load_own_model
+from cyca.models.small import SMALL_NETWORKS
 from cyca.workflows.plans import General, make_plan
 
 SAMPLES = [ROOT / "tests/formats" / name for name in ("generator-v1", "light-v1", "segmenter-v1", "run-v1/m")]

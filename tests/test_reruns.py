@@ -16,7 +16,7 @@ from helpers import ROOT, bars, cyca, files, photo, save, scenes, snapshot, writ
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cyca.data.outputs import OutputFolder
+from cyca.io.journal import OutputFolder
 
 pytestmark = pytest.mark.usefixtures("network")
 PETS = ["cat/0.png", "cat/1.png", "dog/2.png", "dog/3.png"]

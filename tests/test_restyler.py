@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import cyca, save
 
-from cyca.inference import kernels
+from cyca.translation.runtime import kernels
 
 TRANSLATE = "translate", "--src", "a.png", "--ckpt", "g.pth", "--precision", "float32"
 
@@ -33,7 +33,7 @@ def test_the_calling_programs_precision_is_left_as_it_was(network, monkeypatch, 
 @pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="no fused kernels here")
 def test_kernels_that_do_not_load_are_announced(network, monkeypatch):
     save("a.png")
-    importlib.import_module("cyca.inference.kernels.cpu")
-    monkeypatch.setitem(sys.modules, "cyca.inference.kernels.cpu", None)
+    importlib.import_module("cyca.translation.runtime.kernels.cpu")
+    monkeypatch.setitem(sys.modules, "cyca.translation.runtime.kernels.cpu", None)
     monkeypatch.setattr(kernels, "_fused_if_working", kernels._fused_if_working.__wrapped__)
     assert "slower plain kernels" in cyca(*TRANSLATE, "--device", "cpu", "--quiet").stderr

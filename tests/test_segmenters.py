@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from cyca.checkpoints.format import load_own_model
-from cyca.data import sets
-from cyca.nets import windows
-from cyca.nets.models import Preprocessing
-from cyca.training import feeds
+from cyca.data import dataset
+from cyca.engine import loaders
+from cyca.models import windows
+from cyca.models.base import Preprocessing
+from cyca.models.checkpoints.format import load_own_model
 from cyca.workflows.adapting import adapt as adapt_function
 
 QUICK = 'augmentations = ["zoom", "flip", "tone"]\nbatch_size = 4\n'
@@ -166,13 +166,13 @@ def test_backbones_train_whole_or_frozen(arch, frozen):
 def test_a_set_that_does_not_fit_is_read_again_and_cached_in_parts(monkeypatch):
     scenes("src", 12)
     train(out="kept.safetensors")
-    monkeypatch.setattr(sets, "KEPT_BYTES", 0)
+    monkeypatch.setattr(dataset, "KEPT_BYTES", 0)
     train()
     assert same_weights("m.safetensors", "kept.safetensors")
-    monkeypatch.setattr(feeds, "CACHE_BYTES", 2**17), monkeypatch.setattr(feeds, "STEPS_PER_FILLING", 2)
-    offered, turn_to = [], feeds.CachedFeed.turn_to
+    monkeypatch.setattr(loaders, "CACHE_BYTES", 2**17), monkeypatch.setattr(loaders, "STEPS_PER_FILLING", 2)
+    offered, turn_to = [], loaders.CachedLoader.turn_to
     monkeypatch.setattr(
-        feeds.CachedFeed, "turn_to", lambda feed, step: (turn_to(feed, step), offered.append(feed.members))
+        loaders.CachedLoader, "turn_to", lambda loader, step: (turn_to(loader, step), offered.append(loader.members))
     )
     train(out="parts.safetensors", steps=6, config=QUICK + "trained_gmacs = 0")
     assert max(map(len, offered)) < 12 and len(torch.cat(offered).unique()) > len(offered[0])

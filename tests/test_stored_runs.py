@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, cyca
 
-from cyca.nets.generators import GeneratorShape
-from cyca.training import loop
+from cyca.engine import loop
+from cyca.models.generators import GeneratorShape
 from cyca.workflows import translator_watch
 
 FORMATS = ROOT / "tests/formats"

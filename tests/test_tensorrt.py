@@ -11,8 +11,8 @@ import torch
 from helpers import ROOT, cyca, distance, files, load, photo, report, save
 from onnx import TensorProto
 
-from cyca.checkpoints.format import load_own_model
 from cyca.inference import onnx_files, tensorrt_graphs
+from cyca.models.checkpoints.format import load_own_model
 
 FORMATS = ROOT / "tests/formats"
 WITH_INTEGERS = """Abs Add ArgMax Cast Concat Constant ConstantOfShape Div Equal Expand Gather Greater Less Max Min Mod

@@ -8,7 +8,7 @@ import torch
 from helpers import photo, save
 from jobs import results
 
-from cyca.threads import Workers, in_threads, use_openmp_threads
+from cyca.runtime.threads import Workers, in_threads, use_openmp_threads
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="GNU OpenMP")

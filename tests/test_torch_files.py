@@ -23,8 +23,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from cyca import CycaError
-from cyca.checkpoints import pickles
-from cyca.checkpoints.tensors import read_tensors
+from cyca.models.checkpoints import pickles
+from cyca.models.checkpoints.tensors import read_tensors
 
 LAYOUTS = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "before 1.6"])
 

@@ -14,8 +14,8 @@ import timm
 import torch
 from helpers import ROOT, bars, cyca, files, load, report, same_weights, save, snapshot, weights, write
 
-from cyca.data import sets
-from cyca.training import feeds
+from cyca.data import dataset
+from cyca.engine import loaders
 
 QUICK = 'batch_size = 16\naugmentations = ["shift", "tone", "texture"]\n'
 
@@ -65,7 +65,7 @@ def test_lists_and_csv_give_the_same_model_as_folders():
 def test_a_streamed_set_gives_the_same_model(monkeypatch):
     bars("src", 40)
     train(steps=5)
-    monkeypatch.setattr(sets, "KEPT_BYTES", 1000)
+    monkeypatch.setattr(dataset, "KEPT_BYTES", 1000)
     train(steps=5, out="streamed.safetensors")
     assert same_weights("m.safetensors", "streamed.safetensors")
 
@@ -168,7 +168,7 @@ def test_killed_run_ends_with_the_same_weights(command):
         "--out",
     ]
     cyca(*arguments, "whole.safetensors")
-    saving_often = "import cyca.cli, cyca.training.loop as loop; loop.SECONDS_BETWEEN_SAVES = 0; cyca.cli.main()"
+    saving_often = "import cyca.cli, cyca.engine.loop as loop; loop.SECONDS_BETWEEN_SAVES = 0; cyca.cli.main()"
     log = Path("cut.safetensors.run/log.jsonl")
     with subprocess.Popen([sys.executable, "-c", saving_often, *arguments, "cut.safetensors"]) as process:
         while process.poll() is None and not (log.exists() and log.read_text().count("\n") > 35):
@@ -214,8 +214,8 @@ def test_backbone_from_a_local_file_is_partly_frozen(monkeypatch, room):
     bars("src", 12, side=80)
     start = timm.create_model("resnet18").state_dict()
     safetensors.torch.save_file(start, "r.safetensors")
-    monkeypatch.setattr(feeds, "CACHE_BYTES", room)
-    monkeypatch.setattr(feeds, "STEPS_PER_FILLING", 2)
+    monkeypatch.setattr(loaders, "CACHE_BYTES", room)
+    monkeypatch.setattr(loaders, "STEPS_PER_FILLING", 2)
     train("--arch", "resnet18", "--weights", "r.safetensors", steps=4, config=QUICK + "trained_gmacs = 0.15")
     end = weights("m.safetensors")
     assert all(

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageOps
 
 from cyca import CycaError
-from cyca.data.images import Picture, decode, encode, read_picture
+from cyca.io.images import Picture, decode, encode, read_picture
 
 
 def translate(*more, ckpt="g.pth", **options):

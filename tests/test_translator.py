@@ -27,9 +27,9 @@ from helpers import (
     write,
 )
 
-from cyca.checkpoints.format import GeneratorCard, GeneratorCheckpoint
-from cyca.methods.translation_checks import fault_of
-from cyca.nets.generators import GeneratorShape, build_generator
+from cyca.models.checkpoints.format import GeneratorCard, GeneratorCheckpoint
+from cyca.models.generators import GeneratorShape, build_generator
+from cyca.translation.checks import fault_of
 from cyca.workflows import translator_watch
 
 QUICK = "batch_size = 4\ncritic_width = 8\nregions = 0\ncrop = 32\n"
@@ -107,7 +107,7 @@ def test_stopping_leaves_generators_and_a_rerun_ends_as_an_unbroken_one(monkeypa
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("cyca.training.loop.SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr("cyca.engine.loop.SECONDS_BETWEEN_SAVES", 0)
         patch.setattr(translator_watch.Watcher, "saved", interrupt)
         cyca(*command("--device", "cpu", steps=12, config=config), status=130)
     assert report("info", "g/g_st.safetensors")["recipe"]["steps"] == 7

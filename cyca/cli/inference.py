@@ -21,7 +21,7 @@ from cyca.cli.shell import (
     selection_options,
     windows_option,
 )
-from cyca.settings import SUFFIXES
+from cyca.config.options import SUFFIXES
 
 resizing_options = options(
     click.option(

@@ -13,9 +13,9 @@ from typing import Any, get_args
 
 import click
 
-from cyca.cells import tab_separated
+from cyca.config.options import MAX_DEVICES, BatchNormStatistics, Precision, Windows
 from cyca.errors import CycaError, UsageError, explain, is_out_of_memory
-from cyca.settings import MAX_DEVICES, BatchNormStatistics, Precision, Windows
+from cyca.io.csv_escape import tab_separated
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 

@@ -13,9 +13,9 @@ from typing import Any
 import click
 from torch import multiprocessing
 
+from cyca.config.options import RENDEZVOUS_VARIABLE, STANDARD_STREAM
 from cyca.errors import CycaError, LostRank, UsageError
-from cyca.settings import RENDEZVOUS_VARIABLE, STANDARD_STREAM
-from cyca.threads import cpu_cores
+from cyca.runtime.threads import cpu_cores
 
 SECONDS_TO_STOP = 3
 

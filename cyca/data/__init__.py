@@ -1,1 +1,1 @@
-"""Images and the folders that hold them."""
+"""Finding a dataset's images and labels, decoding them in batches, and transforming them."""

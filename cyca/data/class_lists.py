@@ -8,8 +8,8 @@ import os
 import re
 from pathlib import Path
 
+from cyca.data.label_maps import IGNORED, Colour, LabelMap, packed, unpacked
 from cyca.data.labels import folded
-from cyca.data.legends import IGNORED, Colour, Legend, packed, unpacked
 from cyca.data.tables import read_text
 from cyca.errors import CycaError
 
@@ -49,7 +49,7 @@ def _list_in(folder: str) -> Path | None:
     return None
 
 
-def read_class_list(file: Path) -> Legend:
+def read_class_list(file: Path) -> LabelMap:
     """Each line has a name, and perhaps an id, a colour as R G B or #rrggbb, or both. Otherwise lines count from 0."""
     rows = _json_rows(file) if file.suffix.lower() == ".json" else _text_rows(read_text(file))
     if not rows:
@@ -67,7 +67,7 @@ def read_class_list(file: Path) -> Legend:
             colours.setdefault(name, unpacked(packed(numbers[-3:])))
     classes = list(dict.fromkeys(name for name, _ in rows if folded(name) not in _IGNORED_NAMES))
     lines = [] if widest else [names[position] for position in names if position >= 0]
-    return Legend(classes, {IGNORED: None} | names, colours, lines=lines)
+    return LabelMap(classes, {IGNORED: None} | names, colours, lines=lines)
 
 
 def _json_rows(file: Path) -> list[Row]:

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from cyca.data.images import Picture, encode
-from cyca.files import write_whole
+from cyca.io.files import write_whole
+from cyca.io.images import Picture, encode
 
 SIDE, SUPERSAMPLING = 32, 3
 STREET = 160, 96

@@ -9,7 +9,7 @@ from pathlib import Path
 from cyca.data.layout import Item, Layout, marked
 from cyca.data.tables import read_text
 from cyca.errors import CycaError
-from cyca.files import as_path
+from cyca.io.files import as_path
 
 
 def labelled_items(layout: Layout, src: Path) -> list[Item]:

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cyca.data.images import checked_size, read_file
+from cyca.data.label_maps import IGNORED, Census, LabelMap, packed, unpacked
 from cyca.data.layout import Item
-from cyca.data.legends import IGNORED, Census, Legend, packed, unpacked
 from cyca.data.mask_files import (
     COLOURED,
     LARGEST_ID,
@@ -21,7 +20,8 @@ from cyca.data.mask_files import (
     values_of,
 )
 from cyca.errors import CycaError
-from cyca.files import digest_of_bytes
+from cyca.io.files import digest_of_bytes
+from cyca.io.images import checked_size, read_file
 
 MOST_VALUES = 1024  # of one mask are kept track of. Any more are blends.
 FEW_PIXELS, SCARCE_SHARE = 16, 0.001  # a value that has no more of any mask is a slip of the annotator or the tool
@@ -78,7 +78,7 @@ def contents_of(item: Item) -> Contents | tuple[str, object]:
 class Values:
     """How the values stored in some masks are brought to one form: ids, or else colours."""
 
-    def __init__(self, contents: Sequence[Contents], listed: Legend | None) -> None:
+    def __init__(self, contents: Sequence[Contents], listed: LabelMap | None) -> None:
         self.contents = contents
         pairs = {
             pair

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from cyca.data.images import Picture, decode
 from cyca.errors import CycaError
+from cyca.io.images import Picture, decode
 
 COLOURED = 1 << 24
 LARGEST_ID = 40  # an image that ends here is black to the eye, so its values are ids

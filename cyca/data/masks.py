@@ -14,20 +14,20 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from cyca.data import legends
+from cyca.data import label_maps
 from cyca.data.class_lists import find_class_list, read_class_list
-from cyca.data.images import read_file
+from cyca.data.dataset import Dataset, ToUnit, refuse
+from cyca.data.label_maps import IGNORED, Colour, LabelMap
 from cyca.data.labels import class_positions, folded, listed
 from cyca.data.layout import Item, Layout, folder_of, for_segmenter
 from cyca.data.layout import has_masks as has_masks
-from cyca.data.legends import IGNORED, Colour, Legend
 from cyca.data.mask_contents import Contents, Values, contents_of
 from cyca.data.mask_files import COLOURED, LOSSY, decode_mask, palette_colours, runs_of
-from cyca.data.sets import ImageSet, ToUnit, refuse
 from cyca.errors import CycaError
-from cyca.files import digest_of_bytes, digest_of_file
-from cyca.progress import progress
-from cyca.threads import in_threads
+from cyca.io.files import digest_of_bytes, digest_of_file
+from cyca.io.images import read_file
+from cyca.runtime.progress import progress
+from cyca.runtime.threads import in_threads
 
 log = logging.getLogger(__name__)
 _STREET_TAG = re.compile(r"(labeltrainids|_gt(fine|coarse)_labelids)\.\w+$")
@@ -38,7 +38,7 @@ class _Reading:
     """Of the masks that go by one class list."""
 
     values: Values
-    legend: Legend
+    label_map: LabelMap
     negligible: set[int]  # values that are passed over if no class has them
     indices: dict[int, int] = field(default_factory=dict)
 
@@ -106,11 +106,13 @@ class Masks:
         self.colours: dict[str, Colour] = {}
         self._readings: dict[str, _Reading] = {}
         decided = [self._decide(*group, ignore, expected) for group in self._groups]
-        self.classes = list(expected or {folded(name): name for one in decided for name in one.legend.classes}.values())
+        self.classes = list(
+            expected or {folded(name): name for one in decided for name in one.label_map.classes}.values()
+        )
         if len(self.classes) > IGNORED:
             raise CycaError(f"--src has {len(self.classes)} classes, and a segmenter can have {IGNORED}. Merge some.")
         for reading in decided:
-            reading.indices = self._indices_of(reading.legend)
+            reading.indices = self._indices_of(reading.label_map)
         self.shares = np.zeros((len(self.items), len(self.classes)), np.float32)  # of each image's pixels
         self.ignored: Counter[str] = Counter()  # how many masks hold each value that is ignored
         self.strays: list[str] = []  # masks with a few pixels that no class has
@@ -162,26 +164,26 @@ class Masks:
         given = read_class_list(file) if file else None
         values = Values([self._contents[item.path] for item in items], None if tag else given)
         census = values.census(ignore)
-        street = legends.TRAIN_IDS if tag == "labeltrainids" else legends.LABEL_IDS
-        legend = (street if tag else legends.decide_legend(census, given, expected)).without(ignore)
-        reading = _Reading(values, legend, census.noise() | census.scarce)
-        self.colours = legend.colours | self.colours
+        street = label_maps.TRAIN_IDS if tag == "labeltrainids" else label_maps.LABEL_IDS
+        label_map = (street if tag else label_maps.decide_legend(census, given, expected)).without(ignore)
+        reading = _Reading(values, label_map, census.noise() | census.scarce)
+        self.colours = label_map.colours | self.colours
         self._readings |= {item.path: reading for item in items}
         return reading
 
-    def _indices_of(self, legend: Legend) -> dict[int, int]:
+    def _indices_of(self, label_map: LabelMap) -> dict[int, int]:
         """The class index of each value. Classes go by name, or by position where one side has no names."""
-        positions = class_positions(legend.classes, self.classes)
-        if not positions and legend.named and len(legend.classes) == len(self.classes):
+        positions = class_positions(label_map.classes, self.classes)
+        if not positions and label_map.named and len(label_map.classes) == len(self.classes):
             nameless = all(name.isdecimal() for name in self.classes)
-            positions = {name: index for index, name in enumerate(legend.classes)} if nameless else {}
-        elif not positions and not legend.named:
+            positions = {name: index for index, name in enumerate(label_map.classes)} if nameless else {}
+        elif not positions and not label_map.named:
             positions = {
-                name: int(name) for name in legend.classes if name.isdecimal() and int(name) < len(self.classes)
+                name: int(name) for name in label_map.classes if name.isdecimal() and int(name) < len(self.classes)
             }
         return {
             value: IGNORED if name is None else positions[name]
-            for value, name in legend.names.items()
+            for value, name in label_map.names.items()
             if name is None or name in positions
         }
 
@@ -192,29 +194,34 @@ class Masks:
             if value not in reading.indices:
                 unknown.append(value)
             elif reading.indices[value] == IGNORED:
-                self.ignored[legends.shown(value)] += 1
+                self.ignored[label_maps.shown(value)] += 1
             else:
                 shares[reading.indices[value]] += count / contents.pixels
-        legend = reading.legend
+        label_map = reading.label_map
         faulty = [
-            value for value in unknown if value not in reading.negligible or (legend.named and value in legend.names)
+            value
+            for value in unknown
+            if value not in reading.negligible or (label_map.named and value in label_map.names)
         ]
-        if not contents.lossless and IGNORED in values and legend.names.get(IGNORED) is None:
+        if not contents.lossless and IGNORED in values and label_map.names.get(IGNORED) is None:
             self.problems.append((mask, LOSSY))
         elif faulty:
-            self.problems.append((mask, self._why_unknown(faulty, legend)))
+            self.problems.append((mask, self._why_unknown(faulty, label_map)))
         elif unknown:
             self.strays.append(mask)
 
-    def _why_unknown(self, values: list[int], legend: Legend) -> str:
-        if strangers := [str(legend.names[value]) for value in values if value in legend.names]:
+    def _why_unknown(self, values: list[int], label_map: LabelMap) -> str:
+        if strangers := [str(label_map.names[value]) for value in values if value in label_map.names]:
             reason = f"it has the class {listed(strangers, 4)}, which the model ({listed(self.classes, 6)}) lacks."
             return f"{reason} Rename it in classes.txt, or add --ignore."
-        shown, line = listed(list(map(legends.shown, values)), 4), "NAME R G B" if values[0] >= COLOURED else "ID NAME"
+        shown, line = (
+            listed(list(map(label_maps.shown, values)), 4),
+            "NAME R G B" if values[0] >= COLOURED else "ID NAME",
+        )
         return f"it holds {shown}, which no class has. List the classes in classes.txt as {line}, or add --ignore."
 
 
-class MaskedSet(ImageSet):
+class MaskedSet(Dataset):
     """Labels are HW uint8 masks at the images' stored size. An image counts as being of its rarest class."""
 
     def __init__(self, masks: Masks, to_unit: ToUnit, levels: tuple[int, int] | None) -> None:

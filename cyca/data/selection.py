@@ -7,14 +7,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from cyca.config.options import STANDARD_STREAM, PathLike
 from cyca.data.discovery.annotations import image_stem
 from cyca.data.discovery.recognition import recognise
 from cyca.data.discovery.summary import in_one_line, splits_of
-from cyca.data.images import is_picture
 from cyca.data.layout import Item, Layout, from_paths, matches
 from cyca.errors import CycaError, UsageError
-from cyca.files import as_path
-from cyca.settings import STANDARD_STREAM, PathLike
+from cyca.io.files import as_path
+from cyca.io.images import is_picture
 
 log = logging.getLogger(__name__)
 FilesFrom = PathLike | Iterable[PathLike]

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cyca.cells import as_text, from_text, path_as_text
-from cyca.data.images import has_picture_suffix
 from cyca.data.layout import marked, stem_of
 from cyca.errors import CycaError
+from cyca.io.csv_escape import as_text, from_text, path_as_text
+from cyca.io.images import has_picture_suffix
 
 TABLE_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv", ".jsonl")
 MAX_TABLE_BYTES = 2**30

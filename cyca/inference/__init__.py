@@ -1,1 +1,1 @@
-"""Running trained networks: fast paths, tiling, the streaming pipeline and ONNX."""
+"""Running trained models over folders: the streaming pipeline, predictors and ONNX."""

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from cyca.checkpoints.format import GeneratorCheckpoint, ModelCheckpoint, SegmenterCard
+from cyca.config.options import Windows
 from cyca.inference.precision import probe_image
-from cyca.nets.decoder import resized
-from cyca.nets.generators import Generator
-from cyca.nets.models import TaskModel
-from cyca.nets.pixels import FULL_RANGE, Range, from_signed, pad_for, to_signed, with_channels
-from cyca.nets.segmenter import Segmenter
-from cyca.nets.windows import logits_of, window_counts
-from cyca.settings import Windows
+from cyca.io.pixels import FULL_RANGE, Range, from_signed, pad_for, to_signed, with_channels
+from cyca.models.base import TaskModel
+from cyca.models.checkpoints.format import GeneratorCheckpoint, ModelCheckpoint, SegmenterCard
+from cyca.models.decoder import resized
+from cyca.models.generators import Generator
+from cyca.models.segmenter import Segmenter
+from cyca.models.windows import logits_of, window_counts
 
 _IMAGE_AXES = {0: "batch", 1: "height", 2: "width"}
 

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cyca.data import memory
 from cyca.errors import CycaError, is_out_of_memory
-from cyca.threads import Workers, cpu_cores
+from cyca.runtime import memory
+from cyca.runtime.threads import Workers, cpu_cores
 
 BYTES_IN_FLIGHT = 2**28  # on each side of the network
 SHARE_IN_FLIGHT = 1 / 16  # of the memory that is left, where that is less: coding an image takes a few copies of it
@@ -30,7 +30,7 @@ class Loaded[Context]:
     context: Context
 
 
-class Stages[Job, Context, Outcome](Protocol):
+class Processor[Job, Context, Outcome](Protocol):
     """One command's work. `load` and `finish` run on many threads. A `CycaError` fails only the images at hand."""
 
     device: torch.device
@@ -45,7 +45,7 @@ class Stages[Job, Context, Outcome](Protocol):
 
 
 def stream[Job, Context, Outcome](
-    jobs: Iterable[Job], stages: Stages[Job, Context, Outcome]
+    jobs: Iterable[Job], stages: Processor[Job, Context, Outcome]
 ) -> Generator[tuple[Job, Outcome | CycaError]]:
     """Each job with its outcome, in the order given."""
     workers, in_flight = min(cpu_cores(), 64), int(min(BYTES_IN_FLIGHT, memory.room() * SHARE_IN_FLIGHT))
@@ -79,21 +79,21 @@ class _OutOfMemory(CycaError):
     pass
 
 
-def _start(window: list[tuple[Any, Any]], stages: Stages, pool: Workers) -> list[tuple[int, Future]]:
+def _start(window: list[tuple[Any, Any]], stages: Processor, pool: Workers) -> list[tuple[int, Future]]:
     """Run the network, and hand the results to threads. Returns each task with the bytes that it holds."""
     work, size = _run(window, stages), sum(_size(loaded) for _, loaded in window) // len(window)
     tasks = itertools.batched(work, step := _per_task(size), strict=False)
     return [(size * step, pool.submit(_finish, task, stages)) for task in tasks]
 
 
-def _run(window: list[tuple[Any, Any]], stages: Stages) -> list[tuple[Any, Any, Any]]:
+def _run(window: list[tuple[Any, Any]], stages: Processor) -> list[tuple[Any, Any, Any]]:
     results = _run_window([loaded for _, loaded in window], stages)
     return [
         (job, getattr(loaded, "context", None), result) for (job, loaded), result in zip(window, results, strict=True)
     ]
 
 
-def _alone(job: Any, stages: Stages) -> Any:
+def _alone(job: Any, stages: Processor) -> Any:
     memory.release()
     return _finish(_run([(job, _attempt(stages.load, job))], stages), stages)[0][1]
 
@@ -120,7 +120,7 @@ def _per_task(size: int) -> int:
 
 
 def _load_ahead[Job](
-    jobs: Iterator[Job], stages: Stages, pool: Workers, workers: int, in_flight: int
+    jobs: Iterator[Job], stages: Processor, pool: Workers, workers: int, in_flight: int
 ) -> Iterator[tuple[Job, Any]]:
     def load(some: list[Job]) -> list[tuple[Job, Any]]:
         return [(job, _attempt(stages.load, job)) for job in some]
@@ -150,7 +150,7 @@ def _windows[Job](loads: Iterator[tuple[Job, Any]]) -> Iterator[list[tuple[Job, 
         yield window
 
 
-def _run_window(window: Sequence[Loaded | CycaError], stages: Stages) -> list[Any]:
+def _run_window(window: Sequence[Loaded | CycaError], stages: Processor) -> list[Any]:
     """For each image, a function that waits for its result, or an error."""
     results: list[Any] = list(window)
     groups: dict[Hashable, list[int]] = {}
@@ -167,7 +167,7 @@ def _run_window(window: Sequence[Loaded | CycaError], stages: Stages) -> list[An
     return results
 
 
-def _launch(batch: list[Loaded], stages: Stages) -> Callable[[int], np.ndarray]:
+def _launch(batch: list[Loaded], stages: Processor) -> Callable[[int], np.ndarray]:
     images, variant, contexts = [one.pixels for one in batch], batch[0].variant, [one.context for one in batch]
     memory.require(WORKING_COPIES * sum(image.nbytes for image in images))
     if stages.device.type != "cuda":
@@ -187,7 +187,7 @@ def _launch(batch: list[Loaded], stages: Stages) -> Callable[[int], np.ndarray]:
     return fetch
 
 
-def _finish[Job](work: Sequence[tuple[Job, Any, Any]], stages: Stages) -> list[tuple[Job, Any]]:
+def _finish[Job](work: Sequence[tuple[Job, Any, Any]], stages: Processor) -> list[tuple[Job, Any]]:
     return [
         (job, fetch if isinstance(fetch, CycaError) else _attempt(stages.finish, job, context, fetch()))
         for job, context, fetch in work

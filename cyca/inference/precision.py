@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cyca.devices import cpu_has_bfloat16, cpu_has_vnni
 from cyca.errors import UsageError
+from cyca.runtime.devices import cpu_has_bfloat16, cpu_has_vnni
 
 # The promise is 45 dB. Whole frames lie up to 4 dB below the small pictures that are checked, and up to 9 dB in int8,
 # whose steps grow with a frame's rare peaks.

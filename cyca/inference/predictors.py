@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cyca.checkpoints.format import ModelCard, ModelCheckpoint, SegmenterCard, read_card, read_onnx_metadata
-from cyca.data.images import check_levels
-from cyca.devices import keep_freed_memory
+from cyca.config.options import Windows
 from cyca.errors import CycaError, UsageError
 from cyca.inference.precision import float_type, precisions
-from cyca.nets.folding import fold_batch_norms, store_weights_as
-from cyca.nets.pixels import FULL_RANGE, from_signed, to_signed, with_channels
-from cyca.nets.windows import logits_of, mask_of, window_counts
-from cyca.settings import Windows
+from cyca.io.images import check_levels
+from cyca.io.pixels import FULL_RANGE, from_signed, to_signed, with_channels
+from cyca.models.checkpoints.format import ModelCard, ModelCheckpoint, SegmenterCard, read_card, read_onnx_metadata
+from cyca.models.folding import fold_batch_norms, store_weights_as
+from cyca.models.windows import logits_of, mask_of, window_counts
+from cyca.runtime.devices import keep_freed_memory
 
 log = logging.getLogger(__name__)
 BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**23, "mps": 2**21}

@@ -9,10 +9,10 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cyca.nets.models import TaskModel
-from cyca.training.config import Optimisation, Positive, Share, Weight
-from cyca.training.feeds import Feed
-from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, adam, model_groups
+from cyca.config.schema import Optimisation, Positive, Share, Weight
+from cyca.engine.loaders import Loader
+from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam, model_groups
+from cyca.models.base import TaskModel
 
 POSITIONS = 512
 
@@ -43,7 +43,7 @@ class Adversarial(Alignment, frozen=True):
         return by_sharing[self.sharing]
 
 
-class Adversary(nn.Module):
+class DomainDiscriminator(nn.Module):
     """The domain discriminator and its two losses. It reads each position of a map by itself."""
 
     recent: Tensor
@@ -94,18 +94,18 @@ class Adversary(nn.Module):
 class Adda(Method):
     Settings = Adversarial
 
-    def __init__(self, model: TaskModel, source: Feed, target: Feed, settings: Adversarial) -> None:
+    def __init__(self, model: TaskModel, source: Loader, target: Loader, settings: Adversarial) -> None:
         super().__init__()
         self.model, self.source, self.target, self.settings = model, source, target, settings
         self.view = source.training_view
         features, logits, _ = source.read(model, torch.arange(1))
-        self.adversary = Adversary(self._shown(features, logits).shape[1], settings, source.device)
+        self.adversary = DomainDiscriminator(self._shown(features, logits).shape[1], settings, source.device)
         self.source_model = model if settings.sharing == "tied" else self._untie()
         if settings.sharing != "tied" and not settings.train_head:
             model.head.requires_grad_(False)
         groups = model_groups(model, settings.learning_rate, settings.encoder_share)
         self.optimisers = [adam(groups, settings.weight_decay, settings.beta1), self.adversary.optimiser]
-        self.average = Average(model, settings.average_decay) if settings.average_decay else None
+        self.average = Ema(model, settings.average_decay) if settings.average_decay else None
         self._fixed: Tensor | None = None
 
     def _untie(self) -> TaskModel:
@@ -137,7 +137,7 @@ class Adda(Method):
         return super().rate_at(progress) if self.settings.sharing == "tied" else 1.0
 
     def _shown(self, features: Tensor, logits: Tensor) -> Tensor:
-        return Adversary.some_of(features if self.settings.reads == "features" else logits)
+        return DomainDiscriminator.some_of(features if self.settings.reads == "features" else logits)
 
     def prepare(self, step: int, progress: float) -> None:
         self.source.turn_to(step)
@@ -166,15 +166,15 @@ class Adda(Method):
         settings, losses = self.settings, {}
         xt, _ = self.target.prepare(batch["xt"], batch["yt"], self.view)
         if "shown" in batch:
-            source, target = batch["shown"].float(), self._shown(*self.model.late(xt))
+            source, target = batch["shown"].float(), self._shown(*self.model.trained_forward(xt))
         else:
             xs, ys = self.source.prepare(batch["xs"], batch["ys"], self.view)
             if settings.sharing == "tied":
-                features, logits = self.model.late(torch.cat([xs, xt]))
+                features, logits = self.model.trained_forward(torch.cat([xs, xt]))
                 (source, target), logits = self._shown(features, logits).chunk(2), logits[: len(xs)]
             else:
-                features, logits = self.source_model.late(xs)
-                source, target = self._shown(features, logits), self._shown(*self.model.late(xt))
+                features, logits = self.source_model.trained_forward(xs)
+                source, target = self._shown(features, logits), self._shown(*self.model.trained_forward(xt))
             if settings.sharing != "untied":  # shared layers must go on doing the source's task
                 losses["task"] = self.source.task.loss(logits, ys, settings.smoothing, settings.balance)
         losses["discriminator"], accuracy = self.adversary.learn(source, target, update)

@@ -8,16 +8,16 @@ import torch
 from pydantic import BaseModel, Field
 from torch import Tensor
 
-from cyca.methods.adda import Adversary, Alignment
-from cyca.nets.autoencoders import AutoEncoder
-from cyca.nets.decoder import pooled, resized
-from cyca.nets.models import TaskModel
-from cyca.nets.pixels import conformed
-from cyca.ranks import Ranks
+from cyca.config.schema import Weight
+from cyca.engine.loop import Budget, LoopSpec, train
+from cyca.engine.method import Batch, Draw, Losses, Method, Update, adam
+from cyca.io.pixels import resize_image
+from cyca.methods.adda import Alignment, DomainDiscriminator
+from cyca.models.autoencoders import AutoEncoder
+from cyca.models.base import TaskModel
+from cyca.models.decoder import pooled, resized
+from cyca.runtime.distributed import Ranks
 from cyca.tasks.base import Task
-from cyca.training.config import Weight
-from cyca.training.loop import Budget, Stage, train
-from cyca.training.method import Batch, Draw, Losses, Method, Update, adam
 
 # The released code takes means over a batch of 32 digits. Its step for one image is kept, whatever the batch or size.
 PAPER_BATCH, PAPER_VALUES = 32, 3 * 32 * 32
@@ -50,7 +50,7 @@ def ascend(
     size = x.shape[2:] if model.takes_crops else preprocessing.size
     for _ in range(settings.ascent_steps):
         with torch.enable_grad():
-            seen = conformed(x := x.detach().requires_grad_(), preprocessing.channels, size)
+            seen = resize_image(x := x.detach().requires_grad_(), preprocessing.channels, size)
             features, logits = model.read(seen)
             rebuilt = None if autoencoder is None or not settings.beta else autoencoder(seen)[0]
             start = start or (features.detach(), None if rebuilt is None else rebuilt.detach())
@@ -76,14 +76,14 @@ def ascend(
 
 
 class _Wasserstein(Method):
-    """Tolstikhin et al., 2018: reconstruction, and a critic that holds the codes to a normal prior."""
+    """Tolstikhin et al., 2018: reconstruction, and a discriminator that holds the codes to a normal prior."""
 
     def __init__(self, images: Tensor, settings: Ascent, device: torch.device) -> None:
         super().__init__()
         self.images, self.settings = images, settings
         self.network = AutoEncoder(images.shape[1], (images.shape[2], images.shape[3])).to(device)
         critic = Alignment(discriminator_widths=(128,), discriminator_rate=1e-3, beta1=0.9)
-        self.adversary = Adversary(self.network.code, critic, device)
+        self.adversary = DomainDiscriminator(self.network.code, critic, device)
         self.optimisers = [adam([(self.network.parameters(), 2e-3)]), self.adversary.optimiser]
 
     def fetch(self, draw: Draw) -> Batch:
@@ -105,5 +105,5 @@ def fit_autoencoder(images: Tensor, settings: Ascent, seed: int, device: torch.d
     torch.manual_seed(seed)
     method = _Wasserstein(images, settings, device)
     with torch.enable_grad():
-        train(method, Stage("auto-encoder", Budget(settings.autoencoder_steps), seed, Ranks(device)))
+        train(method, LoopSpec("auto-encoder", Budget(settings.autoencoder_steps), seed, Ranks(device)))
     return method.network.eval().requires_grad_(False)

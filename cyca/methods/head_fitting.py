@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cyca.data.sets import turn_in_class
+from cyca.data.dataset import turn_in_class
+from cyca.engine.loaders import Loader, balancing_weights
 from cyca.methods.neighbours import cohesion, mutual_neighbours, smoothed
-from cyca.nets.models import TaskModel
-from cyca.training.feeds import Feed, balancing_weights
+from cyca.models.base import TaskModel
 
 ROUNDS = 24
 AXES = 384
@@ -78,7 +78,7 @@ def _trusted(votes: Tensor, nearest: Tensor, mutual: Tensor, share: float) -> tu
 
 
 @torch.no_grad()
-def refit_head(model: TaskModel, source: Feed, target: Feed | None = None) -> None:
+def refit_head(model: TaskModel, source: Loader, target: Loader | None = None) -> None:
     """Replace a model's head by the one that fits its features."""
     features, logits, labels = source.read(model, source.sample(MOST_SOURCE))
     unlabelled = features[:0] if target is None else target.read(model, target.sample(MOST_TARGET))[0]

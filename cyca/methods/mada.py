@@ -7,14 +7,14 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from cyca.data.sets import as_unit
-from cyca.devices import mixed_precision
+from cyca.config.schema import Optimisation, Weight
+from cyca.data.dataset import as_unit
+from cyca.engine.loaders import Loader
+from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam, model_groups
 from cyca.methods.ascent import Ascent, ascend, fit_autoencoder
-from cyca.nets.models import TaskModel
-from cyca.progress import progress as progress_bar
-from cyca.training.config import Optimisation, Weight
-from cyca.training.feeds import Feed
-from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, adam, model_groups
+from cyca.models.base import TaskModel
+from cyca.runtime.devices import mixed_precision
+from cyca.runtime.progress import progress as progress_bar
 
 log = logging.getLogger(__name__)
 MOST_VALUES = 2**25  # in one made domain
@@ -58,7 +58,7 @@ class _Late(nn.Module):
         self.model = model
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.model.late(x)[1]
+        return self.model.trained_forward(x)[1]
 
 
 class Mada(Method):
@@ -67,10 +67,10 @@ class Mada(Method):
     images: Tensor
     labels: Tensor
 
-    def __init__(self, model: TaskModel, source: Feed, settings: MadaSettings) -> None:
+    def __init__(self, model: TaskModel, source: Loader, settings: MadaSettings) -> None:
         super().__init__()
         self.model, self.source, self.settings = model, source, settings
-        self.average = Average(model, settings.average_decay)
+        self.average = Ema(model, settings.average_decay)
         self.optimisers = [
             adam(model_groups(model, settings.learning_rate, settings.encoder_share), settings.weight_decay)
         ]
@@ -89,7 +89,7 @@ class Mada(Method):
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         try:
             with mixed_precision(self.source.device, self.source.mixed):
-                loss = self.model.eval().late(self.model.early(x))[1].square().mean()
+                loss = self.model.eval().trained_forward(self.model.frozen_forward(x))[1].square().mean()
             slopes = torch.autograd.grad(loss, trained, create_graph=True, allow_unused=True)
             if parts := [slope.square().sum() for slope in slopes if slope is not None]:
                 torch.autograd.grad(torch.stack(parts).sum(), trained, allow_unused=True)
@@ -155,7 +155,7 @@ class Mada(Method):
             stepped = {
                 name: one.sub(slope, alpha=settings.meta_rate) for (name, one), slope in pairs if slope is not None
             }
-        logits = torch.func.functional_call(network, stepped, self.model.early(batch["x+"].float()))
+        logits = torch.func.functional_call(network, stepped, self.model.frozen_forward(batch["x+"].float()))
         on_made = task.loss(logits, batch["y+"], settings.smoothing, settings.balance)
         # One batch drawn evenly from k domains, times k, stands for the paper's sum over them.
         weight = batch["made"] if settings.meta_test == "sum" else batch["made"].clamp(max=1)

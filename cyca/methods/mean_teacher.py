@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cyca.methods.adda import Adversary, Alignment
-from cyca.nets.models import TaskModel
-from cyca.tasks.segmentation import IGNORED, class_shares, sampled
-from cyca.training.config import Optimisation, Share, Weight
-from cyca.training.feeds import Feed
-from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, adam, model_groups
+from cyca.config.schema import Optimisation, Share, Weight
+from cyca.engine.loaders import Loader
+from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam, model_groups
+from cyca.methods.adda import Alignment, DomainDiscriminator
+from cyca.models.base import TaskModel
+from cyca.tasks.segmentation import IGNORED, class_frequencies, resize_labels
 
 RARE, LEEWAY = 0.04, 0.15
 
@@ -38,14 +38,14 @@ class MeanTeacher(Method):
     first_shares: Tensor
     bias: Tensor
 
-    def __init__(self, model: TaskModel, source: Feed, target: Feed, settings: MeanTeacherSettings) -> None:
+    def __init__(self, model: TaskModel, source: Loader, target: Loader, settings: MeanTeacherSettings) -> None:
         super().__init__()
         self.model, self.source, self.target, self.settings = model, source, target, settings
         classes = source.read(model, torch.arange(1))[1].shape[1]
-        self.adversary = Adversary(classes, settings, source.device)
+        self.adversary = DomainDiscriminator(classes, settings, source.device)
         for name in "shares", "first_shares", "bias":
             self.register_buffer(name, torch.zeros(classes, device=source.device))
-        self.average = Average(model, settings.average_decay)
+        self.average = Ema(model, settings.average_decay)
         self.average.network.snaps = False  # snapping its guesses again and again would wear thin things away
         groups = model_groups(model, settings.learning_rate, settings.encoder_share)
         self.optimisers = [adam(groups, settings.weight_decay), self.adversary.optimiser]
@@ -67,13 +67,15 @@ class MeanTeacher(Method):
         xt, guesses = self.target.prepare(batch["xt"], batch["yt"], "weak")
         with torch.no_grad():
             if not (taught := guesses.ndim == 3):  # by a tutor
-                logits = self.average.network.late(xt)[1] + self.bias[:, None, None]
+                logits = self.average.network.trained_forward(xt)[1] + self.bias[:, None, None]
                 confidence, guesses = logits.softmax(1).max(1)
-                self._hold_rare_classes(update.mean(class_shares(guesses).mean(0)), progress < settings.source_first)
+                self._hold_rare_classes(
+                    update.mean(class_frequencies(guesses).mean(0)), progress < settings.source_first
+                )
                 guesses = torch.where(confidence >= settings.confidence, guesses, IGNORED).byte()
             xs = _towards(xs, xt, settings.matching) if settings.matching else xs
             mixed, guesses = _pasted(xs, ys, xt, guesses, settings.mixing) if settings.mixing else (xt, guesses)
-        source, target = self.model.late(torch.cat([xs, self.target.disturb(mixed)]))[1].chunk(2)
+        source, target = self.model.trained_forward(torch.cat([xs, self.target.disturb(mixed)]))[1].chunk(2)
         losses = {
             "task": task.loss(source, ys, settings.smoothing, settings.balance),
             "consistency": task.loss(target, guesses, 0.0, settings.balance if taught else settings.target_balance),
@@ -114,7 +116,7 @@ def _pasted(xs: Tensor, ys: Tensor, xt: Tensor, yt: Tensor, share: float) -> tup
     """ClassMix (Olsson et al., 2021): a random share of each source image's classes is pasted on a target image."""
     chosen = torch.rand(len(ys), IGNORED + 1, device=ys.device) < share
     chosen[:, IGNORED] = False
-    cells = sampled(ys, xs.shape[2:])
+    cells = resize_labels(ys, xs.shape[2:])
     pasted = chosen.gather(1, cells.flatten(1).long()).view_as(cells)
-    labels = torch.where(sampled(pasted, yt.shape[1:]).bool(), sampled(ys, yt.shape[1:]), yt)
+    labels = torch.where(resize_labels(pasted, yt.shape[1:]).bool(), resize_labels(ys, yt.shape[1:]), yt)
     return torch.where(pasted[:, None], xs, xt), labels

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cyca.nets.generators import GeneratorShape
+    from cyca.models.generators import GeneratorShape
 
 
 @dataclass(frozen=True)

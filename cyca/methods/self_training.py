@@ -11,13 +11,13 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from cyca.methods.adda import Adversary, Alignment
+from cyca.config.schema import Positive, Share, Weight
+from cyca.engine.loaders import Loader, View
+from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam, model_groups
+from cyca.methods.adda import Alignment, DomainDiscriminator
 from cyca.methods.head_fitting import fit_head
 from cyca.methods.neighbours import cohesion, mutual_neighbours
-from cyca.nets.models import TaskModel
-from cyca.training.config import Positive, Share, Weight
-from cyca.training.feeds import Feed, View
-from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, adam, model_groups
+from cyca.models.base import TaskModel
 
 STEPS_PER_SURVEY = 100
 SURVEYED = 2048
@@ -50,12 +50,12 @@ class SelfTraining(Method):
     teacher_weight: Tensor
     teacher_bias: Tensor
 
-    def __init__(self, model: TaskModel, source: Feed, target: Feed, settings: SelfTrainingSettings) -> None:
+    def __init__(self, model: TaskModel, source: Loader, target: Loader, settings: SelfTrainingSettings) -> None:
         super().__init__()
         self.model, self.source, self.target, self.settings = model, source, target, settings
         features, logits, _ = source.read(model, torch.arange(1))
-        self.adversary = Adversary(features.shape[1], settings, source.device)
-        self.average = Average(model, settings.average_decay)
+        self.adversary = DomainDiscriminator(features.shape[1], settings, source.device)
+        self.average = Ema(model, settings.average_decay)
         groups = model_groups(model, settings.learning_rate, settings.encoder_share)
         self.optimisers = [adam(groups, settings.weight_decay), self.adversary.optimiser]
         self.register_buffer("waits", torch.tensor(False))
@@ -130,7 +130,9 @@ class SelfTraining(Method):
             self.target.prepare(batch["weak"], ys, "weak")[0],
             self.target.prepare(batch["strong"], ys, "strong")[0],
         ]
-        features, logits = self.model.late(torch.cat(views))  # one batch, so that batch norm sees both domains
+        features, logits = self.model.trained_forward(
+            torch.cat(views)
+        )  # one batch, so that batch norm sees both domains
         (source_features, target_features, _), (source, weak, strong) = features.chunk(3), logits.chunk(3)
         task = self.source.task.loss(source, ys, settings.smoothing)
 

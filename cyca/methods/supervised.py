@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from cyca.config.schema import Optimisation, Positive, Share
+from cyca.engine.loaders import Loader
+from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam, model_groups
 from cyca.methods.ascent import Ascent, ascend
-from cyca.nets.models import TaskModel
-from cyca.training.config import Optimisation, Positive, Share
-from cyca.training.feeds import Feed
-from cyca.training.method import Average, Batch, Draw, Losses, Method, Update, adam, model_groups
+from cyca.models.base import TaskModel
 
 
 class Supervision(Optimisation, frozen=True):
@@ -21,10 +21,10 @@ class Supervision(Optimisation, frozen=True):
 class Supervised(Method):
     Settings = Supervision
 
-    def __init__(self, model: TaskModel, source: Feed, settings: Supervision) -> None:
+    def __init__(self, model: TaskModel, source: Loader, settings: Supervision) -> None:
         super().__init__()
         self.model, self.source, self.settings = model, source, settings
-        self.average = Average(model, settings.average_decay)
+        self.average = Ema(model, settings.average_decay)
         self.optimisers = [
             adam(model_groups(model, settings.learning_rate, settings.encoder_share), settings.weight_decay)
         ]
@@ -42,6 +42,8 @@ class Supervised(Method):
             one_step = Ascent(ascent_steps=1, ascent_levels=self.settings.ascent_levels)
             x = torch.cat([ascend(x[:count], y[:count], self.model.eval(), self.source.task, one_step), x[count:]])
             self.model.train()
-        loss = self.source.task.loss(self.model.late(x)[1], y, self.settings.smoothing, self.settings.balance)
+        loss = self.source.task.loss(
+            self.model.trained_forward(x)[1], y, self.settings.smoothing, self.settings.balance
+        )
         update(loss, self.optimisers[0])
         return {"task": loss}

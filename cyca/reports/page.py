@@ -11,7 +11,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from cyca.data.images import Picture, encode
+from cyca.io.images import Picture, encode
 
 SOURCE_COLOUR, TARGET_COLOUR = "#2a78d6", "#eb6834"
 

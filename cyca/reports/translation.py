@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cyca.data.images import Picture, encode
-from cyca.nets.pixels import conformed
+from cyca.io.images import Picture, encode
+from cyca.io.pixels import resize_image
 
 SHEET_WIDTH = 1440
 
@@ -20,7 +20,7 @@ def sheet(rows: Sequence[Tensor]) -> Tensor:
     size = (round(height * scale), round(width * scale)) if scale < 1 else (height * int(scale), width * int(scale))
     lines = []
     for row in rows:
-        x = conformed(row[:across].float().cpu(), 3, size if scale < 1 else (height, width))
+        x = resize_image(row[:across].float().cpu(), 3, size if scale < 1 else (height, width))
         lines.append(torch.cat(list(F.pad(F.interpolate(x, size), (0, 2, 0, 2), value=1)), 2))
     return (torch.cat(lines, 1).nan_to_num().clamp(0, 1) * 255).round().byte()
 

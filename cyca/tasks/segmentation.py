@@ -11,12 +11,12 @@ IGNORED = 255
 RARE = 1e-3  # classes with a smaller share of a batch count alike
 
 
-def sampled(labels: Tensor, size: tuple[int, ...]) -> Tensor:
+def resize_labels(labels: Tensor, size: tuple[int, ...]) -> Tensor:
     """NHW labels at another size. Each is one of the originals: ids are never blended."""
     return F.interpolate(labels[:, None].byte(), tuple(size), mode="nearest-exact")[:, 0]
 
 
-def class_shares(labels: Tensor) -> Tensor:
+def class_frequencies(labels: Tensor) -> Tensor:
     """[N, 256]: how much of each image each value covers."""
     flat = labels.flatten(1).long()
     counts = torch.zeros(len(flat), IGNORED + 1, device=flat.device)
@@ -28,8 +28,8 @@ class Segmentation:
 
     def loss(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0, balance: float = 0.0) -> Tensor:
         """Each class weighs its share of the batch to the power of -`balance`. With nothing labelled, it is 0."""
-        labels = sampled(labels, logits.shape[2:]).long()
-        shares = class_shares(labels).mean(0)[: logits.shape[1]]
+        labels = resize_labels(labels, logits.shape[2:]).long()
+        shares = class_frequencies(labels).mean(0)[: logits.shape[1]]
         weights = (shares + RARE) ** -balance
         rows = logits.permute(0, 2, 3, 1).flatten(0, 2)
         total = F.cross_entropy(
@@ -38,7 +38,7 @@ class Segmentation:
         return total / (weights * shares * len(rows)).sum().clamp(min=1e-6)
 
     def each_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        labels = sampled(labels, logits.shape[2:]).long()
+        labels = resize_labels(labels, logits.shape[2:]).long()
         total = F.cross_entropy(logits, labels, ignore_index=IGNORED, reduction="none").sum((1, 2))
         return total / (labels != IGNORED).sum((1, 2)).clamp(min=1)
 

@@ -9,25 +9,25 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from cyca.checkpoints.format import load_generator
+from cyca.config.options import PathLike
+from cyca.config.schema import Optimisation
+from cyca.data.dataset import ToUnit
 from cyca.data.selection import select
-from cyca.data.sets import ToUnit
+from cyca.engine.loaders import Loader
+from cyca.engine.loop import Budget, LoopSpec, seed_of
+from cyca.engine.method import snapshot
 from cyca.errors import CycaError, LostRank
-from cyca.files import as_path, write_whole
-from cyca.inference.restyler import Restyler
-from cyca.methods.guard import MOST_JUDGED, MOST_KNOWN, judge
+from cyca.io.files import as_path, write_whole
 from cyca.methods.head_fitting import refit_head
 from cyca.methods.recipes import ADAPT_RECIPES, MODEL_RECIPES, Recipe, names_in
-from cyca.nets.backbones import DEFAULT_BACKBONE
-from cyca.nets.models import TaskModel
+from cyca.models.backbones import DEFAULT_BACKBONE
+from cyca.models.base import TaskModel
+from cyca.models.checkpoints.format import load_generator
 from cyca.reports import page
-from cyca.reports.adaptation import adaptation_sections
-from cyca.settings import PathLike
-from cyca.threads import use_openmp_threads
-from cyca.training.config import Optimisation
-from cyca.training.feeds import Feed
-from cyca.training.loop import Budget, Stage, seed_of
-from cyca.training.method import snapshot
+from cyca.runtime.threads import use_openmp_threads
+from cyca.selection.guard import MOST_JUDGED, MOST_KNOWN, judge
+from cyca.selection.report import adaptation_sections
+from cyca.translation.runtime.translator import Translator
 from cyca.workflows.benches import Sources, open_bench
 from cyca.workflows.plans import TrainingOptions, make_plan
 from cyca.workflows.runs import Run, stage_options
@@ -50,7 +50,7 @@ def adapt(src: Sources, tgt: PathLike, out: PathLike, **options: Unpack[Training
     targets, digest = by_content([layout], "--tgt")
     with bench.open_run("adapt", **{"--tgt": digest}) as run:
         if run.summary is not None:
-            return run.summary if bench.ranks.leads else {}
+            return run.summary if bench.ranks.is_main else {}
         bench.load(head_may_do=general.recipe == "default")
         source_recipe, trains_source = MODEL_RECIPES[bench.kind][recipe.source], "ckpt" not in bench.files
         source_recipe = replace(source_recipe, small=source_recipe.small | recipe.small_source)
@@ -71,7 +71,7 @@ def adapt(src: Sources, tgt: PathLike, out: PathLike, **options: Unpack[Training
         passes = (4 + 2 * recipe.translates) * (2 if bench.kind == "segmenter" and not bench.model.frozen_macs else 1)
         bench.plan_time(run, passes, most, fits_alone)
         families = bench.families(run, images[0], recipe, *[source_recipe] * (trains_source or recipe.translates))
-        source, target = bench.feeds(images, families, schedule=run.schedule)
+        source, target = bench.loaders(images, families, schedule=run.schedule)
         stages = _Stages(bench, run)
 
         if trains_source:
@@ -83,7 +83,7 @@ def adapt(src: Sources, tgt: PathLike, out: PathLike, **options: Unpack[Training
         models = {"source": snapshot(bench.model)}
         if recipe.translates and (restyle := stages.translator(tgt)) is not None:
             source = source.narrowed(MOST_JUDGED[bench.kind])  # its cache makes room for the next
-            (translated,) = bench.feeds([bench.source_images(restyle)], families, schedule=run.schedule)
+            (translated,) = bench.loaders([bench.source_images(restyle)], families, schedule=run.schedule)
             stages.fit("translated", 0.5, source_recipe, source_settings, translated)
             stages.keep("translated", general.recipe)
             models["translated"] = snapshot(bench.model)
@@ -121,12 +121,12 @@ class _Stages:
         self.outcomes[name] = f"failed: {reason}"
         log.warning("The %s stage failed, so %s: %s", name, instead, reason)
 
-    def _next(self, name: str, share: float) -> Stage:
+    def _next(self, name: str, share: float) -> LoopSpec:
         general = self.bench.general
         return self.run.stage(name, general.seed, general.mixed_precision, share, Budget(self.steps))
 
-    def fit(self, name: str, share: float, recipe: Recipe, settings: Optimisation, *feeds: Feed) -> None:
-        self.steps += self.bench.fit(recipe, settings, self._next(name, share), *feeds)
+    def fit(self, name: str, share: float, recipe: Recipe, settings: Optimisation, *loaders: Loader) -> None:
+        self.steps += self.bench.fit(recipe, settings, self._next(name, share), *loaders)
         self.outcomes[name] = DONE
 
     def keep(self, name: str, recipe: str) -> None:
@@ -167,25 +167,25 @@ class _Stages:
             return None
         self.outcomes["translator"] = DONE
         checkpoint, preprocessing = load_generator(folder / NAMES[0]), bench.checkpoint.card.preprocessing
-        restyler, turn = Restyler(checkpoint.network, bench.ranks.device), threading.Lock()
+        translator, turn = Translator(checkpoint.network, bench.ranks.device), threading.Lock()
         threads = torch.get_num_threads()
 
         def restyle(pixels: Tensor) -> Tensor:
             levels = [preprocessing.input_range] * 2 * (pixels.dtype == torch.uint16)
             with turn:  # images are read on many threads
                 use_openmp_threads(threads)
-                made = restyler(pixels, restyler.choose(restyler.precisions_for(pixels[0].numpy())), *levels)
+                made = translator(pixels, translator.choose(translator.precisions_for(pixels[0].numpy())), *levels)
             return preprocessing.to_unit(made.cpu())
 
         return restyle
 
 
 def _conclude(
-    bench: Workbench, run: Run, models: dict[str, TaskModel], feeds: tuple[Feed, Feed], tied: bool, facts: dict
+    bench: Workbench, run: Run, models: dict[str, TaskModel], loaders: tuple[Loader, Loader], tied: bool, facts: dict
 ) -> dict[str, Any]:
     """Choose among the stages' models, and write the chosen one and the report."""
     first, most = models.pop("source"), run.schedule.scored_images or MOST_JUDGED[bench.kind]
-    verdicts, card = judge(first, models, *feeds, most, tied), bench.checkpoint.card
+    verdicts, card = judge(first, models, *loaders, most, tied), bench.checkpoint.card
     approved = [name for name, verdict in verdicts.items() if verdict.improved and bench.general.guard]
     best = max(approved, key=lambda name: verdicts[name].figures["lead_by_source"], default="adapted")
     verdict = verdicts[best]
@@ -198,7 +198,7 @@ def _conclude(
     reason = " ".join([*asides, verdict.reason, f"The {chosen} model is kept."])
     log.log(logging.INFO if verdict.improved else logging.WARNING, "%s", reason)
     summary = bench.describe() | facts | {"chosen": chosen, "reason": reason} | verdict.figures
-    sections = [*adaptation_sections(verdict, feeds[1], card, chosen == "source"), page.curves(run.history())]
+    sections = [*adaptation_sections(verdict, loaders[1], card, chosen == "source"), page.curves(run.history())]
     report = page.render(run.out.name, reason, summary, sections)
     for when, side in verdict.sides.items():
         summary[f"shares_{when}"] = dict(zip(card.classes, side.shares, strict=True))

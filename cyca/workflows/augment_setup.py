@@ -11,26 +11,26 @@ from typing import Any
 
 import torch
 
-from cyca.checkpoints.format import ModelCheckpoint, load_own_model
-from cyca.checkpoints.tensors import Tensors, read_tensors, to_safetensors, under
-from cyca.data.images import checked_size, read_file
+from cyca.augmentation.sampling import Sampler
+from cyca.data.dataset import as_unit, refuse
 from cyca.data.layout import Item, Layout
 from cyca.data.masks import Masks, has_masks
-from cyca.data.sets import as_unit, refuse
-from cyca.devices import has_bfloat16
+from cyca.data.transforms import IN_PLACE
+from cyca.engine.loop import seed_of
 from cyca.errors import CycaError
-from cyca.files import as_path, digest_of_bytes, digest_of_file, locked, write_whole
+from cyca.io.files import as_path, digest_of_bytes, digest_of_file, locked, write_whole
+from cyca.io.images import checked_size, read_file
+from cyca.io.pixels import resize_image
 from cyca.methods.ascent import Ascent, fit_autoencoder
-from cyca.methods.sampling import Sampler
-from cyca.nets.autoencoders import AutoEncoder
-from cyca.nets.folding import fold_batch_norms, store_weights_as
-from cyca.nets.pixels import conformed
-from cyca.ranks import Ranks
+from cyca.models.autoencoders import AutoEncoder
+from cyca.models.checkpoints.format import ModelCheckpoint, load_own_model
+from cyca.models.checkpoints.tensors import Tensors, read_tensors, to_safetensors, under
+from cyca.models.folding import fold_batch_norms, store_weights_as
+from cyca.runtime.devices import has_bfloat16
+from cyca.runtime.distributed import Ranks
+from cyca.runtime.threads import in_threads
 from cyca.tasks.classification import Classification
 from cyca.tasks.segmentation import Segmentation
-from cyca.threads import in_threads
-from cyca.training.augmentation import IN_PLACE
-from cyca.training.loop import seed_of
 from cyca.workflows.benches import bench_for
 from cyca.workflows.plans import Plan
 from cyca.workflows.training import train_on
@@ -61,7 +61,7 @@ def sampler_for(
         fold_batch_norms(model, model.example(1))
         model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         task = Segmentation() if checkpoint.card.kind == "segmenter" else Classification()
-        bank = conformed(tensors["images"][:BANK_IMAGES].float(), 3, (32, 32)).to(device)
+        bank = resize_image(tensors["images"][:BANK_IMAGES].float(), 3, (32, 32)).to(device)
         autoencoders: list[AutoEncoder] = []
         sampler = Sampler(
             model, task, settings, notes["families"], strength, bank, autoencoders, plan.general.mixed_precision

@@ -10,28 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cyca.checkpoints.format import ModelCard, SegmenterCard
-from cyca.data.images import Picture, check_levels, decode, encode, read_file
+from cyca.augmentation.labels import carried_files, files_of_images, tables_for
+from cyca.augmentation.manifest import describe_samples
+from cyca.augmentation.sampling import Sampler
+from cyca.config.options import MAX_COPIES, PathLike, parse_shard
 from cyca.data.labels import class_indices, copy_name, labelled_items
 from cyca.data.layout import Item, Layout, for_segmenter
 from cyca.data.masks import Masks, has_masks
-from cyca.data.outputs import SIDE_FOLDER, OutputFolder
 from cyca.data.selection import FilesFrom, narrowed, select
-from cyca.devices import keep_freed_memory
+from cyca.engine.loop import seed_of
 from cyca.errors import UsageError
-from cyca.files import as_path, digest_of_bytes, digest_of_file
-from cyca.inference.pipeline import Loaded
-from cyca.methods.ascent import Ascent
-from cyca.methods.recipes import AUGMENT_RECIPES, ascent_defaults
-from cyca.methods.sampling import Sampler
-from cyca.nets.pixels import FULL_RANGE, conformed, from_signed, to_signed
-from cyca.settings import MAX_COPIES, PathLike, parse_shard
-from cyca.tasks.segmentation import sampled
-from cyca.training.loop import seed_of
-from cyca.workflows.augment_labels import carried_files, files_of_images, tables_for
-from cyca.workflows.augment_manifest import describe_samples
-from cyca.workflows.augment_setup import sampler_for
-from cyca.workflows.folders import (
+from cyca.inference.folders import (
     Job,
     OnRecord,
     Publish,
@@ -41,6 +30,17 @@ from cyca.workflows.folders import (
     log_summary,
     write_folder,
 )
+from cyca.inference.pipeline import Loaded
+from cyca.io.files import as_path, digest_of_bytes, digest_of_file
+from cyca.io.images import Picture, check_levels, decode, encode, read_file
+from cyca.io.journal import SIDE_FOLDER, OutputFolder
+from cyca.io.pixels import FULL_RANGE, from_signed, resize_image, to_signed
+from cyca.methods.ascent import Ascent
+from cyca.methods.recipes import AUGMENT_RECIPES, ascent_defaults
+from cyca.models.checkpoints.format import ModelCard, SegmenterCard
+from cyca.runtime.devices import keep_freed_memory
+from cyca.tasks.segmentation import resize_labels
+from cyca.workflows.augment_setup import sampler_for
 from cyca.workflows.plans import TrainingOptions, checked, make_plan
 
 log = logging.getLogger(__name__)
@@ -96,7 +96,7 @@ def augment(
         carried=carried,
         made=tables_for(whole, outputs, {*(job.target for job in jobs), *(one.relative for one in carried)}),
     )
-    if plan.ranks.leads:
+    if plan.ranks.is_main:
         describe_samples(out, checkpoint.card)
     log_summary(summary)
     log.info("Look at %s. Each sample's source and losses are in manifest.jsonl beside it.", plan.out / "sheet.png")
@@ -146,7 +146,7 @@ def _labels(layout: Layout, card: ModelCard, ignored: list[str]) -> tuple[Callab
         return lambda item: torch.tensor(indices[item]), {}
     masks = Masks([layout]).interpret([*card.ignore, *ignored], card.classes)
     problems = {path: str(reason) for path, reason in masks.problems}
-    return lambda item: sampled(torch.from_numpy(masks.read(item))[None], card.preprocessing.size)[0], problems
+    return lambda item: resize_labels(torch.from_numpy(masks.read(item))[None], card.preprocessing.size)[0], problems
 
 
 @dataclass(slots=True)
@@ -208,7 +208,7 @@ class _Augmenting:
         )
         dtype, x = torch.from_numpy(sources[0]).dtype, self._unit(sources)
         if dtype == torch.uint8 and self.card.preprocessing.channels == 3:  # grey sources are given colours too
-            x = conformed(x, 3, x.shape[2:]).contiguous()
+            x = resize_image(x, 3, x.shape[2:]).contiguous()
         made = self.sampler(x, labels, [seed_of(self.seed, copy, one.job.item.relative) for one in batch], copy)
         stored = list(
             from_signed(2 * made.permute(0, 2, 3, 1).cpu() - 1, self._levels(dtype), dtype).contiguous().numpy()

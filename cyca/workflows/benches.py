@@ -4,15 +4,15 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from cyca.checkpoints.foreign_classifiers import recognise_classifier
-from cyca.checkpoints.format import kind_of, load_own_model
+from cyca.config.options import PathLike
 from cyca.data.layout import Layout
 from cyca.data.masks import has_masks
 from cyca.data.selection import select
 from cyca.errors import CycaError, UsageError
-from cyca.files import as_path
-from cyca.nets.backbones import architecture_named
-from cyca.settings import PathLike
+from cyca.io.files import as_path
+from cyca.models.backbones import architecture_named
+from cyca.models.checkpoints.foreign_classifiers import recognise_classifier
+from cyca.models.checkpoints.format import kind_of, load_own_model
 from cyca.workflows.classifier_bench import ClassifierBench
 from cyca.workflows.plans import Plan
 from cyca.workflows.segmenter_bench import SegmenterBench

@@ -17,17 +17,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cyca.checkpoints.format import ModelCard, ModelCheckpoint
+from cyca.data.dataset import Dataset, as_unit, survey, turn_in_class
 from cyca.data.labels import class_indices
 from cyca.data.layout import Item
 from cyca.data.masks import Masks
-from cyca.data.sets import ImageSet, as_unit, survey, turn_in_class
-from cyca.devices import mixed_precision
 from cyca.errors import CycaError, UsageError
-from cyca.nets.backbones import IMAGENET_MEAN, IMAGENET_STD, timm_config
-from cyca.nets.models import Preprocessing, make_preprocessing
+from cyca.models.backbones import IMAGENET_MEAN, IMAGENET_STD, timm_config
+from cyca.models.base import Preprocessing, make_preprocessing
+from cyca.models.checkpoints.format import ModelCard, ModelCheckpoint
+from cyca.runtime.devices import mixed_precision
 from cyca.tasks.base import confusion_matrix
-from cyca.tasks.segmentation import Segmentation, sampled
+from cyca.tasks.segmentation import Segmentation, resize_labels
 
 log = logging.getLogger(__name__)
 
@@ -169,7 +169,7 @@ class PreprocessingSearch:
     def _pixels(self, preprocessing: Preprocessing) -> Tensor:
         key = preprocessing.size, preprocessing.crop, preprocessing.interpolation
         if key not in self._images:
-            images = ImageSet(self.sample, None, preprocessing.to_unit, preprocessing.input_range)
+            images = Dataset(self.sample, None, preprocessing.to_unit, preprocessing.input_range)
             self._images[key] = images.take(torch.arange(len(images)))[0]
         return as_unit(self._images[key])
 
@@ -208,8 +208,8 @@ def checked_segmenter(
     # Each class's best frame too, or a rare class would go unchecked.
     showing = [int(column.argmax()) for column in sorted(masks.shares.T, key=lambda one: one.sum()) if column.any()]
     items = [masks.items[index] for index in dict.fromkeys([*spread, *showing])][:MOST_FRAMES]
-    x = as_unit(ImageSet(items, None, first.to_unit, first.input_range).take(torch.arange(len(items)))[0])
-    truth = torch.cat([sampled(torch.from_numpy(masks.read(item))[None], first.size) for item in items])
+    x = as_unit(Dataset(items, None, first.to_unit, first.input_range).take(torch.arange(len(items)))[0])
+    truth = torch.cat([resize_labels(torch.from_numpy(masks.read(item))[None], first.size) for item in items])
 
     def confusion_with(preprocessing: Preprocessing) -> np.ndarray:
         checkpoint.network.preprocess_as(preprocessing)

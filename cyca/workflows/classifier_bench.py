@@ -5,20 +5,20 @@ from pathlib import Path
 
 import torch
 
-from cyca.checkpoints.format import ModelCard, ModelCheckpoint, build_model
+from cyca.augmentation.transform_check import safe_families
+from cyca.config.schema import Optimisation
+from cyca.data.dataset import Dataset, ToUnit, survey
 from cyca.data.labels import class_indices, class_names, labelled_items, listed
 from cyca.data.layout import Layout
-from cyca.data.sets import ImageSet, ToUnit, survey
+from cyca.data.transforms import FAMILIES, FOR_PRETRAINED
+from cyca.engine.loaders import Loader
+from cyca.engine.loop import LoopSpec, seed_of
 from cyca.errors import CycaError, UsageError
 from cyca.methods.head_fitting import refit_head
 from cyca.methods.recipes import Recipe
-from cyca.methods.style_check import safe_families
-from cyca.nets.backbones import input_size
+from cyca.models.backbones import input_size
+from cyca.models.checkpoints.format import ModelCard, ModelCheckpoint, build_model
 from cyca.tasks.classification import Classification
-from cyca.training.augmentation import FAMILIES, FOR_PRETRAINED
-from cyca.training.config import Optimisation
-from cyca.training.feeds import Feed
-from cyca.training.loop import Stage, seed_of
 from cyca.workflows.loading import load_model
 from cyca.workflows.workbench import SMALL_SIDE, Workbench
 
@@ -67,16 +67,16 @@ class ClassifierBench(Workbench):
     def defaults(self, recipe: Recipe) -> dict[str, object]:
         return recipe.large if self.large else recipe.small
 
-    def source_images(self, to_unit: ToUnit | None = None) -> ImageSet:
+    def source_images(self, to_unit: ToUnit | None = None) -> Dataset:
         return self.read(self.items, self.labels, to_unit)
 
-    def check_families(self, source: ImageSet, without: Sequence[str] = (), seconds: float | None = None) -> list[str]:
+    def check_families(self, source: Dataset, without: Sequence[str] = (), seconds: float | None = None) -> list[str]:
         probe = self.model if self.large else self.small_probe(self.checkpoint.card.preprocessing.size)
         tried = [family for family in (FOR_PRETRAINED if self.large else FAMILIES) if family not in without]
         return safe_families(source, probe, self.large, self.general.seed, tried, seconds)
 
-    def fit(self, recipe: Recipe, settings: Optimisation, stage: Stage, *feeds: Feed) -> int:
-        if self.large and len(feeds) == 1 and "ckpt" not in self.files and stage.name == "source":
+    def fit(self, recipe: Recipe, settings: Optimisation, stage: LoopSpec, *loaders: Loader) -> int:
+        if self.large and len(loaders) == 1 and "ckpt" not in self.files and stage.name == "source":
             torch.manual_seed(seed_of(stage.seed, stage.name))
-            refit_head(self.model, feeds[0])  # a random head would send noise into the pretrained layers
-        return super().fit(recipe, settings, stage, *feeds)
+            refit_head(self.model, loaders[0])  # a random head would send noise into the pretrained layers
+        return super().fit(recipe, settings, stage, *loaders)

@@ -5,11 +5,11 @@ import shlex
 from collections.abc import Callable
 from typing import Any
 
+from cyca.config.options import PathLike
 from cyca.data.drawings import draw_domains, draw_streets
 from cyca.errors import UsageError
-from cyca.files import as_path, write_whole
-from cyca.ranks import Ranks
-from cyca.settings import PathLike
+from cyca.io.files import as_path, write_whole
+from cyca.runtime.distributed import Ranks
 from cyca.workflows.adapting import adapt
 from cyca.workflows.augmenting import augment
 from cyca.workflows.evaluating import evaluate

@@ -6,20 +6,20 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
-from cyca.checkpoints.format import SegmenterCard, kind_of, load_generator
+from cyca.config.options import PathLike, Precision, Shard, Windows, parse_shard
 from cyca.data.labels import class_indices, labelled_items
 from cyca.data.layout import Item
 from cyca.data.masks import Masks, has_masks
 from cyca.data.selection import FilesFrom, select
 from cyca.errors import CycaError, UsageError
-from cyca.files import as_path
+from cyca.inference.folders import Summary
 from cyca.inference.predictors import Predictor, predictor_for
-from cyca.ranks import Ranks
-from cyca.settings import PathLike, Precision, Shard, Windows, parse_shard
+from cyca.io.files import as_path
+from cyca.models.checkpoints.format import SegmenterCard, kind_of, load_generator
+from cyca.runtime.distributed import Ranks
 from cyca.tasks.base import Task, confusion_matrix
 from cyca.tasks.classification import Classification
-from cyca.tasks.segmentation import Segmentation, sampled
-from cyca.workflows.folders import Summary
+from cyca.tasks.segmentation import Segmentation, resize_labels
 from cyca.workflows.judging import judge_generator
 from cyca.workflows.loading import (
     InferenceHints,
@@ -113,7 +113,7 @@ def _score_classes(
 def _score_masks(masks: Masks, predictor: Predictor, part: Shard, ranks: Ranks) -> dict[str, Any]:
     def compare(item: Item, mask: np.ndarray) -> tuple[object, np.ndarray]:
         truth, answer = torch.from_numpy(masks.read(item))[None], torch.from_numpy(mask)[None]
-        answer = answer if answer.shape == truth.shape else sampled(answer, truth.shape[1:])
+        answer = answer if answer.shape == truth.shape else resize_labels(answer, truth.shape[1:])
         return ..., confusion_matrix(truth, answer, len(masks.classes))
 
     return _score(masks.items, predictor, Segmentation(), compare, part, ranks)
@@ -132,7 +132,7 @@ def _score(
         else:
             confusion[outcome[0]] += outcome[1]
     confusion, summary = np.sum(ranks.gather(confusion), 0), summary.merged(ranks)
-    if not ranks.leads:
+    if not ranks.is_main:
         return {}
     if not confusion.any():
         raise CycaError("--src: no image could be scored.")

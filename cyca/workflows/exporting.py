@@ -6,7 +6,13 @@ import os
 from pathlib import Path
 from typing import Any, Unpack
 
-from cyca.checkpoints.format import (
+from cyca.config.options import BatchNormStatistics, PathLike, Windows
+from cyca.data.labels import labelled_items, listed
+from cyca.data.masks import Masks, has_masks
+from cyca.data.selection import select
+from cyca.errors import CycaError, UsageError
+from cyca.io.files import as_path, check_not_input, check_replaceable, digest_of_bytes, write_whole
+from cyca.models.checkpoints.format import (
     METADATA_KEY,
     GeneratorCheckpoint,
     ModelCheckpoint,
@@ -14,13 +20,7 @@ from cyca.checkpoints.format import (
     load_generator,
     read_onnx_metadata,
 )
-from cyca.data.labels import labelled_items, listed
-from cyca.data.masks import Masks, has_masks
-from cyca.data.selection import select
-from cyca.devices import choose_device
-from cyca.errors import CycaError, UsageError
-from cyca.files import as_path, check_not_input, check_replaceable, digest_of_bytes, write_whole
-from cyca.settings import BatchNormStatistics, PathLike, Windows
+from cyca.runtime.devices import choose_device
 from cyca.workflows.loading import InferenceHints, load_model, load_segmenter, refuse_unused
 
 log = logging.getLogger(__name__)

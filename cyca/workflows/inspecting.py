@@ -4,16 +4,16 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from cyca.config.options import PathLike
 from cyca.data.discovery.summary import left_out, mask_folders, splits_of
-from cyca.data.images import decode, is_picture, read_file
 from cyca.data.layout import Item, Layout, folder_of, has_masks
 from cyca.data.selection import select
 from cyca.data.tables import TABLE_SUFFIXES
 from cyca.errors import CycaError, UsageError
-from cyca.files import as_path
-from cyca.progress import progress
-from cyca.settings import PathLike
-from cyca.threads import in_threads
+from cyca.io.files import as_path
+from cyca.io.images import decode, is_picture, read_file
+from cyca.runtime.progress import progress
+from cyca.runtime.threads import in_threads
 
 
 def info(path: PathLike, *, masks: PathLike | None = None, key: str | None = None) -> dict[str, Any]:
@@ -27,9 +27,9 @@ def info(path: PathLike, *, masks: PathLike | None = None, key: str | None = Non
 
 
 def _describe_checkpoint(path: Path, key: str | None) -> dict[str, Any]:
-    from cyca.checkpoints import format
-    from cyca.checkpoints.foreign_classifiers import recognise_classifier
-    from cyca.checkpoints.foreign_segmenters import recognise_segmenter
+    from cyca.models.checkpoints import format
+    from cyca.models.checkpoints.foreign_classifiers import recognise_classifier
+    from cyca.models.checkpoints.foreign_segmenters import recognise_segmenter
 
     if path.suffix.lower() == ".onnx":
         metadata = format.read_onnx_metadata(path)

@@ -9,19 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cyca.checkpoints.format import GeneratorCheckpoint
-from cyca.data.images import check_levels, read_picture
+from cyca.config.options import Shard
+from cyca.data.dataset import survey
 from cyca.data.layout import Item
-from cyca.data.sets import survey
 from cyca.errors import CycaError
+from cyca.inference.folders import Summary
 from cyca.inference.predictors import OnnxPredictor, Predictor, predictor_for
-from cyca.inference.restyler import Restyler
-from cyca.nets.pixels import FULL_RANGE, Range, from_signed, to_signed
-from cyca.progress import progress
-from cyca.ranks import Ranks
-from cyca.settings import Shard
-from cyca.threads import in_threads
-from cyca.workflows.folders import Summary
+from cyca.io.images import check_levels, read_picture
+from cyca.io.pixels import FULL_RANGE, Range, from_signed, to_signed
+from cyca.models.checkpoints.format import GeneratorCheckpoint
+from cyca.runtime.distributed import Ranks
+from cyca.runtime.progress import progress
+from cyca.runtime.threads import in_threads
+from cyca.translation.runtime.translator import Translator
 from cyca.workflows.loading import load_labeler
 
 MOST_JUDGED = 500
@@ -59,15 +59,15 @@ def judge_generator(
     ranks: Ranks,
     precision: str,
 ) -> dict[str, Any]:
-    from cyca.inference.style_distance import Styles
-    from cyca.methods.translation_checks import structure_kept
+    from cyca.translation.checks import structure_kept
+    from cyca.translation.style_distance import Styles
 
     sources, targets = (items[:: max(-(-len(items) // MOST_JUDGED), 1)] for items in (sources, targets))
     (size, levels), (target_size, target_levels) = survey(sources), survey(targets)
     intensities, failures, device = checkpoint.card.preprocessing, Summary(None), ranks.device
-    styles, restyler = (
+    styles, translator = (
         Styles(min(*size, *target_size), weights, device),
-        Restyler(checkpoint.network, device, precision),
+        Translator(checkpoint.network, device, precision),
     )
     check = None if labeler is None else LabelCheck(labeler, sources, device)
     levels = intensities.input_range or levels
@@ -77,8 +77,8 @@ def judge_generator(
     def figures_of(pixels: np.ndarray) -> dict[str, Any]:
         if deep := pixels.dtype == np.uint16:
             check_levels(pixels, levels)
-        chosen = restyler.choose(restyler.precisions_for(pixels))
-        made = restyler(torch.from_numpy(pixels)[None], chosen, *[levels, levels] * deep)[0].cpu().numpy()
+        chosen = translator.choose(translator.precisions_for(pixels))
+        made = translator(torch.from_numpy(pixels)[None], chosen, *[levels, levels] * deep)[0].cpu().numpy()
         before, after = _unit(pixels, levels), _unit(made, levels)
         kept = {} if check is None else {"labels_kept": check(pixels, made)}
         structure = structure_kept(2 * before - 1, 2 * after - 1).item()
@@ -95,7 +95,7 @@ def judge_generator(
             else:
                 judged[index] = figures_of(pixels)
     judged, failures = dict(ChainMap(*ranks.gather(judged))), failures.merged(ranks)
-    return _scores(judged) | {"failed": len(failures.failed)} if ranks.leads else {}
+    return _scores(judged) | {"failed": len(failures.failed)} if ranks.is_main else {}
 
 
 def _read(item: Item) -> np.ndarray | CycaError:
@@ -106,7 +106,7 @@ def _read(item: Item) -> np.ndarray | CycaError:
 
 
 def _scores(judged: dict[int, dict[str, Any]]) -> dict[str, Any]:
-    from cyca.inference.style_distance import kernel_distance
+    from cyca.translation.style_distance import kernel_distance
 
     found: dict[str, list[Any]] = defaultdict(list)
     for index in sorted(judged):

@@ -6,21 +6,28 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
-from cyca.checkpoints.foreign_classifiers import Recognised, recognise_classifier
-from cyca.checkpoints.foreign_segmenters import recognise_segmenter
-from cyca.checkpoints.format import ModelCard, ModelCheckpoint, SegmenterCard, kind_of, load_own_model, restore_model
+from cyca.config.options import PathLike, Windows, parse_numbers, parse_range, parse_size
+from cyca.data.dataset import survey
+from cyca.data.label_maps import colours_for
 from cyca.data.labels import class_names, listed, read_class_names
 from cyca.data.layout import Item
-from cyca.data.legends import colours_for
 from cyca.data.masks import Masks
-from cyca.data.sets import survey
 from cyca.errors import CycaError, UsageError
-from cyca.files import as_path
 from cyca.inference.predictors import OnnxPredictor
-from cyca.nets.backbones import IMAGENET_MEAN, IMAGENET_STD, architecture_named, usual_input
-from cyca.nets.models import make_preprocessing
-from cyca.nets.segmenter import window_size
-from cyca.settings import PathLike, Windows, parse_numbers, parse_range, parse_size
+from cyca.io.files import as_path
+from cyca.models.backbones import IMAGENET_MEAN, IMAGENET_STD, architecture_named, usual_input
+from cyca.models.base import make_preprocessing
+from cyca.models.checkpoints.foreign_classifiers import Recognised, recognise_classifier
+from cyca.models.checkpoints.foreign_segmenters import recognise_segmenter
+from cyca.models.checkpoints.format import (
+    ModelCard,
+    ModelCheckpoint,
+    SegmenterCard,
+    kind_of,
+    load_own_model,
+    restore_model,
+)
+from cyca.models.segmenter import window_size
 from cyca.workflows.calibration import PreprocessingSearch, checked_segmenter, states_normalisation
 
 log = logging.getLogger(__name__)

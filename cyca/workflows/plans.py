@@ -11,12 +11,12 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from cyca.config.options import PathLike, parse_duration
 from cyca.data.tables import read_text
 from cyca.errors import UsageError
-from cyca.files import as_path
-from cyca.methods.cycle_gan import Translation
-from cyca.ranks import Ranks
-from cyca.settings import PathLike, parse_duration
+from cyca.io.files import as_path
+from cyca.methods.cyclegan import Translation
+from cyca.runtime.distributed import Ranks
 from cyca.workflows.loading import Hints
 
 log = logging.getLogger(__name__)

@@ -9,21 +9,13 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from cyca.checkpoints.format import SegmenterCard, kind_of
-from cyca.data.images import Picture, decode, encode, read_input
+from cyca.config.options import STANDARD_STREAM, PathLike, Precision, Shard, Windows, parse_shard
 from cyca.data.layout import Item, Layout
 from cyca.data.masks import encode_mask
 from cyca.data.masks import overlay as covered
-from cyca.data.outputs import OutputFolder
 from cyca.data.selection import FilesFrom, select
 from cyca.errors import CycaError, UsageError
-from cyca.files import as_path, digest_of_bytes, digest_of_file
-from cyca.inference.pipeline import Loaded, stream
-from cyca.inference.predictors import Predictor, predictor_for
-from cyca.progress import progress
-from cyca.ranks import Ranks
-from cyca.settings import STANDARD_STREAM, PathLike, Precision, Shard, Windows, parse_shard
-from cyca.workflows.folders import (
+from cyca.inference.folders import (
     Job,
     OnRecord,
     Publish,
@@ -33,6 +25,14 @@ from cyca.workflows.folders import (
     log_summary,
     write_folder,
 )
+from cyca.inference.pipeline import Loaded, stream
+from cyca.inference.predictors import Predictor, predictor_for
+from cyca.io.files import as_path, digest_of_bytes, digest_of_file
+from cyca.io.images import Picture, decode, encode, read_input
+from cyca.io.journal import OutputFolder
+from cyca.models.checkpoints.format import SegmenterCard, kind_of
+from cyca.runtime.distributed import Ranks
+from cyca.runtime.progress import progress
 from cyca.workflows.loading import InferenceHints, device_for, exported_model, load_model, load_segmenter, refuse_unused
 
 

@@ -11,11 +11,19 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from cyca.engine.loop import Budget, LoopSpec
+from cyca.engine.schedule import UNLIMITED
 from cyca.errors import CycaError, UsageError
-from cyca.files import check_replaceable, digest_of_bytes, digest_of_file, locked, run_folder, write_whole, writing_to
-from cyca.training.loop import Budget, Stage
+from cyca.io.files import (
+    check_replaceable,
+    digest_of_bytes,
+    digest_of_file,
+    locked,
+    run_folder,
+    write_whole,
+    writing_to,
+)
 from cyca.workflows.plans import Plan
-from cyca.workflows.schedule import UNLIMITED
 
 log = logging.getLogger(__name__)
 RUN_VERSION = 1
@@ -110,7 +118,7 @@ class Run(contextlib.ExitStack):
 
     def on_leader_alone(self, function: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         summary = self.ranks.on_leader(function)
-        return summary if self.ranks.leads else {}
+        return summary if self.ranks.is_main else {}
 
     def _read_notes(self) -> dict[str, Any]:
         file = self.folder / "run.json"
@@ -135,7 +143,7 @@ class Run(contextlib.ExitStack):
 
         return self.ranks.on_leader(decide)
 
-    def stage(self, name: str, seed: int, mixed: bool, share: float = 1.0, after: Budget | None = None) -> Stage:
+    def stage(self, name: str, seed: int, mixed: bool, share: float = 1.0, after: Budget | None = None) -> LoopSpec:
         """A stage that gets a share of what is left of the budget. Only the last one, with all of it, can grow."""
         spent = self.once(f"seconds before {name}", lambda: time.monotonic() - self._clock)
         if (steps := self.budget.steps) is not None:
@@ -145,10 +153,10 @@ class Run(contextlib.ExitStack):
         if share < 1:
             part = budget.share(share)
             budget = Budget(**self.once(f"budget of {name}", lambda: asdict(part)))
-        return Stage(name, budget, seed, self.ranks, mixed, self.folder / f"state-{name}.safetensors", self._record)
+        return LoopSpec(name, budget, seed, self.ranks, mixed, self.folder / f"state-{name}.safetensors", self._record)
 
     def _record(self, line: dict[str, Any]) -> None:
-        if self.ranks.leads:
+        if self.ranks.is_main:
             with writing_to(self.log_file), self.log_file.open("a") as file:
                 file.write(json.dumps(line) + "\n")
             for name, value in line["losses"].items() if self._boards else ():

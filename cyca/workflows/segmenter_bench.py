@@ -7,19 +7,19 @@ from pathlib import Path
 
 import torch
 
-from cyca.checkpoints.format import ModelCheckpoint, SegmenterCard, build_model
+from cyca.augmentation.transform_check import safe_families
+from cyca.data.dataset import Dataset, ToUnit, survey
+from cyca.data.label_maps import colours_for
 from cyca.data.labels import listed
 from cyca.data.layout import Item, Layout
-from cyca.data.legends import colours_for
 from cyca.data.masks import MaskedSet, Masks
-from cyca.data.sets import ImageSet, ToUnit, survey
+from cyca.engine.loop import seed_of
+from cyca.engine.segmentation_loader import SegmentationLoader, class_patches
 from cyca.errors import CycaError
 from cyca.methods.recipes import Recipe
-from cyca.methods.style_check import safe_families
-from cyca.nets.segmenter import window_size
+from cyca.models.checkpoints.format import ModelCheckpoint, SegmenterCard, build_model
+from cyca.models.segmenter import window_size
 from cyca.tasks.segmentation import Segmentation
-from cyca.training.loop import seed_of
-from cyca.training.scenes import SceneFeed, class_patches
 from cyca.workflows.loading import load_segmenter, stated_preprocessing
 from cyca.workflows.workbench import Workbench
 
@@ -31,7 +31,7 @@ PATCH_SIDE, PATCHES = 16, 3000
 
 
 class SegmenterBench(Workbench):
-    kind, task, least_epochs, feed_kind = "segmenter", Segmentation(), 1, SceneFeed
+    kind, task, least_epochs, loader_kind = "segmenter", Segmentation(), 1, SegmentationLoader
 
     def take_in(self, layouts: Sequence[tuple[Path, Layout]]) -> list[object]:
         self.masks = Masks([layout for _, layout in layouts])
@@ -86,14 +86,14 @@ class SegmenterBench(Workbench):
         gentle = {} if self.model.takes_crops else {"encoder_share": 0.02}
         return recipe.large | gentle if self.is_pretrained else recipe.small
 
-    def source_images(self, to_unit: ToUnit | None = None) -> ImageSet:
+    def source_images(self, to_unit: ToUnit | None = None) -> Dataset:
         preprocessing = self.checkpoint.card.preprocessing
         return MaskedSet(self.masks, to_unit or preprocessing.to_unit, preprocessing.input_range)
 
     def aim_at(self, targets: Sequence[Item]) -> None:
         self.checkpoint = self.checkpoint.with_card(frame=survey(targets)[0])
 
-    def check_families(self, source: ImageSet, without: Sequence[str] = (), seconds: float | None = None) -> list[str]:
+    def check_families(self, source: Dataset, without: Sequence[str] = (), seconds: float | None = None) -> list[str]:
         torch.manual_seed(seed_of(self.general.seed, "patches"))
         patches, probe = class_patches(source, PATCH_SIDE, PATCHES), self.small_probe((PATCH_SIDE, PATCH_SIDE))
         useful = ("flip", "colour", "tone", "blur", *["texture"] * (not self.model.frozen_macs))

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from operator import itemgetter
 
+from cyca.data.dataset import digests_of, refuse
 from cyca.data.layout import Item, Layout
-from cyca.data.sets import digests_of, refuse
 from cyca.errors import CycaError
-from cyca.files import digest_of_bytes
+from cyca.io.files import digest_of_bytes
 
 
 def by_content(layouts: Sequence[Layout], option: str) -> tuple[list[Item], str]:

@@ -5,16 +5,16 @@ from typing import Any, Unpack
 
 import torch
 
+from cyca.config.options import PathLike
+from cyca.data.dataset import Dataset, turn_in_class
 from cyca.data.labels import original_of
-from cyca.data.sets import ImageSet, turn_in_class
-from cyca.methods.interpolation import FRACTIONS, keep_best_blend
+from cyca.engine.loaders import Loader, cached
+from cyca.engine.loop import seed_of
+from cyca.engine.method import snapshot
 from cyca.methods.recipes import MODEL_RECIPES, names_in
-from cyca.nets.models import TaskModel
+from cyca.models.base import TaskModel
 from cyca.reports import page
-from cyca.settings import PathLike
-from cyca.training.feeds import Feed, cached
-from cyca.training.loop import seed_of
-from cyca.training.method import snapshot
+from cyca.selection.interpolation import FRACTIONS, keep_best_blend
 from cyca.workflows.benches import Sources, open_bench
 from cyca.workflows.plans import TrainingOptions, make_plan
 from cyca.workflows.runs import Run
@@ -38,7 +38,7 @@ def train_on(bench: Workbench) -> dict[str, Any]:
     recipe = bench.recipe_in(MODEL_RECIPES)
     with bench.open_run("train model") as run:
         if run.summary is not None:
-            return run.summary if bench.ranks.leads else {}
+            return run.summary if bench.ranks.is_main else {}
         bench.load()
         settings = bench.settings(recipe, plan.source | plan.method)
         unused = plan.warn_of_unused([*bench.unused(settings, plan.source | plan.method), *plan.keys_of("translator")])
@@ -58,26 +58,26 @@ def train_on(bench: Workbench) -> dict[str, Any]:
         most = run.schedule.scored_images or MOST_HELD_OUT[bench.kind]
         images, held_out = _hold_out(images, plan.general.seed, most, fine_tunes)
         families = bench.families(run, images, recipe)
-        (feed,) = bench.feeds([images], families, recipe.caches, run.schedule)
+        (loader,) = bench.loaders([images], families, recipe.caches, run.schedule)
         start = snapshot(bench.model) if fine_tunes else None
         stage = run.stage("source", plan.general.seed, plan.general.mixed_precision)
-        steps = bench.fit(recipe, settings.within(plan.seconds, run.schedule.forward_seconds), stage, feed)
+        steps = bench.fit(recipe, settings.within(plan.seconds, run.schedule.forward_seconds), stage, loader)
         facts = {"steps": steps, "augmentations": families} | unused
-        facts |= {} if fine_tunes else bench.check_learnt(run, feed, steps)
+        facts |= {} if fine_tunes else bench.check_learnt(run, loader, steps)
         return run.on_leader_alone(lambda: _conclude(bench, run, held_out, start, facts))
 
 
 def _conclude(
-    bench: Workbench, run: Run, held_out: ImageSet, start: TaskModel | None, facts: dict[str, Any]
+    bench: Workbench, run: Run, held_out: Dataset, start: TaskModel | None, facts: dict[str, Any]
 ) -> dict[str, Any]:
     summary, score, sections = bench.describe() | facts, bench.task.score, [page.curves(run.history())]
-    feed = Feed(held_out, bench.model, bench.task, ())
+    loader = Loader(held_out, bench.model, bench.task, ())
     verdict = "There were too few images to hold any out, so the model has no score."
     if start is not None:
-        feed = cached([feed], bench.general.seed)[0] if len(feed) else feed
-        summary["change_kept"], summary[f"held_out_{score}_before"] = keep_best_blend(bench.model, start, feed)
+        loader = cached([loader], bench.general.seed)[0] if len(loader) else loader
+        summary["change_kept"], summary[f"held_out_{score}_before"] = keep_best_blend(bench.model, start, loader)
     if len(held_out):
-        scores = bench.task.scores(feed.confusion(bench.model), bench.checkpoint.card.classes)
+        scores = bench.task.scores(loader.confusion(bench.model), bench.checkpoint.card.classes)
         summary |= {"held_out_images": len(held_out), f"held_out_{score}": scores[score]}
         verdict = f"On {len(held_out)} held-out images, {score} is {scores[score]:.1%}."
         rows, values = list(scores["per_class"]), list(scores["per_class"].values())
@@ -90,7 +90,7 @@ def _conclude(
     return run.finish({run.out: bench.saved(steps=facts["steps"])}, report, summary)
 
 
-def _hold_out(images: ImageSet, seed: int, most: int, fine_tunes: bool) -> tuple[ImageSet, ImageSet]:
+def _hold_out(images: Dataset, seed: int, most: int, fine_tunes: bool) -> tuple[Dataset, Dataset]:
     """Every twentieth image of each class, so that a small class keeps all of its own. Copies go with their image."""
     firsts: dict[str, int] = {}
     plainest = sorted(range(len(images)), key=lambda index: len(images.items[index].relative))

@@ -14,36 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cyca.checkpoints.format import GeneratorCheckpoint, load_generator
-from cyca.data.images import (
-    Picture,
-    check_levels,
-    decode,
-    encode,
-    losses_in,
-    read_file,
-    read_input,
-    read_picture,
-    suffix_of,
-)
-from cyca.data.layout import Item, Layout
-from cyca.data.outputs import OutputFolder
-from cyca.data.selection import FilesFrom, select
-from cyca.data.tables import TABLE_SUFFIXES
-from cyca.errors import CycaError, UsageError, is_out_of_memory
-from cyca.files import (
-    as_path,
-    check_replaceable,
-    digest_of_bytes,
-    digest_of_file,
-    run_folder,
-    write_whole,
-)
-from cyca.inference.pipeline import Loaded, stream
-from cyca.inference.precision import float_type
-from cyca.inference.restyler import Restyler
-from cyca.ranks import Ranks
-from cyca.settings import (
+from cyca.config.options import (
     FORMAT_OF_SUFFIX,
     MIN_TILE,
     STANDARD_STREAM,
@@ -54,7 +25,11 @@ from cyca.settings import (
     parse_format,
     parse_shard,
 )
-from cyca.workflows.folders import (
+from cyca.data.layout import Item, Layout
+from cyca.data.selection import FilesFrom, select
+from cyca.data.tables import TABLE_SUFFIXES
+from cyca.errors import CycaError, UsageError, is_out_of_memory
+from cyca.inference.folders import (
     Job,
     OnRecord,
     Publish,
@@ -64,6 +39,31 @@ from cyca.workflows.folders import (
     log_summary,
     write_folder,
 )
+from cyca.inference.pipeline import Loaded, stream
+from cyca.inference.precision import float_type
+from cyca.io.files import (
+    as_path,
+    check_replaceable,
+    digest_of_bytes,
+    digest_of_file,
+    run_folder,
+    write_whole,
+)
+from cyca.io.images import (
+    Picture,
+    check_levels,
+    decode,
+    encode,
+    losses_in,
+    read_file,
+    read_input,
+    read_picture,
+    suffix_of,
+)
+from cyca.io.journal import OutputFolder
+from cyca.models.checkpoints.format import GeneratorCheckpoint, load_generator
+from cyca.runtime.distributed import Ranks
+from cyca.translation.runtime.translator import Translator
 
 log = logging.getLogger(__name__)
 
@@ -105,9 +105,9 @@ def translate(
     target, to_folder, kind = _destination(source, out, kind)
     checkpoint = _generator(ckpt, key, batch_norm, range)
 
-    def translator(sample: Callable[[], np.ndarray | None], publish: Publish) -> _Translator:
-        return _Translator(
-            Restyler(checkpoint.network, ranks.device, precision, tile, sample), checkpoint, kind, publish
+    def processor(sample: Callable[[], np.ndarray | None], publish: Publish) -> _TranslateProcessor:
+        return _TranslateProcessor(
+            Translator(checkpoint.network, ranks.device, precision, tile, sample), checkpoint, kind, publish
         )
 
     if STANDARD_STREAM in (str(source), str(target)):
@@ -115,7 +115,7 @@ def translate(
         ranks.refuse_sharing("An image in a pipe")
         if labeler is not None:
             raise UsageError("--labeler compares files. Name them with --src and --out, or drop it.")
-        return _through_pipe(source, target, translator, overwrite, on_record)
+        return _through_pipe(source, target, processor, overwrite, on_record)
 
     layout = select(source, files_from, include, exclude, without=target if to_folder else None, masks=masks)
     settings = [digest_of_file(ckpt), checkpoint.card.model_dump(mode="json"), key, kind, precision, tile]
@@ -131,7 +131,7 @@ def translate(
         layout,
         jobs,
         outputs,
-        functools.partial(translator, lambda: _first_readable(layout.items)),
+        functools.partial(processor, lambda: _first_readable(layout.items)),
         label="Translating",
         shard=part,
         ranks=ranks,
@@ -184,11 +184,13 @@ def _with_labels_kept(
     return extended
 
 
-class _Translator:
+class _TranslateProcessor:
     """The pipeline's stages."""
 
-    def __init__(self, restyler: Restyler, checkpoint: GeneratorCheckpoint, kind: str | None, publish: Publish) -> None:
-        self.restyler, self.device, self.kind, self.publish = restyler, restyler.device, kind, publish
+    def __init__(
+        self, translator: Translator, checkpoint: GeneratorCheckpoint, kind: str | None, publish: Publish
+    ) -> None:
+        self.translator, self.device, self.kind, self.publish = translator, translator.device, kind, publish
         self.intensities = checkpoint.card.preprocessing
         self.read: Callable[[str], bytes] = read_file
 
@@ -197,14 +199,14 @@ class _Translator:
         picture = decode(data)
         if picture.pixels.dtype == np.uint16:
             check_levels(picture.pixels, self.intensities.input_range)
-        return Loaded(picture.pixels, self.restyler.precisions_for(picture.pixels), (picture, digest_of_bytes(data)))
+        return Loaded(picture.pixels, self.translator.precisions_for(picture.pixels), (picture, digest_of_bytes(data)))
 
     def batch_size(self, shape: tuple[int, ...], variant: tuple[str, ...]) -> int:
-        return self.restyler.batch_size(shape[0], shape[1], self.restyler.choose(variant))
+        return self.translator.batch_size(shape[0], shape[1], self.translator.choose(variant))
 
     def run(self, pixels: Tensor, variant: tuple[str, ...], contexts: object) -> Tensor:
         levels = (self.intensities.input_range, self.intensities.output_range) if pixels.dtype == torch.uint16 else ()
-        return self.restyler(pixels, self.restyler.choose(variant), *levels)
+        return self.translator(pixels, self.translator.choose(variant), *levels)
 
     def finish(self, job: Job, context: tuple[Picture, str], result: np.ndarray) -> Record:
         picture, digest = context
@@ -216,7 +218,7 @@ class _Translator:
 
 
 def _through_pipe(
-    source: Path, target: Path, translator: Callable[..., _Translator], overwrite: bool, on_record: OnRecord
+    source: Path, target: Path, processor: Callable[..., _TranslateProcessor], overwrite: bool, on_record: OnRecord
 ) -> Summary:
     piped, summary = str(target) == STANDARD_STREAM, Summary(target)
     if not piped:
@@ -232,7 +234,7 @@ def _through_pipe(
             write_whole(target, content)
 
     read = functools.cache(read_input)
-    stages = translator(lambda: _as_sample(decode(read(str(source)))), publish)
+    stages = processor(lambda: _as_sample(decode(read(str(source)))), publish)
     stages.read = read
     for _, outcome in stream([Job(Item(str(source), source.name), str(target), "")], stages):
         if isinstance(outcome, CycaError):

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from cyca.data.images import read_picture
+from cyca.data.dataset import Dataset, survey
 from cyca.data.layout import Item
-from cyca.data.sets import ImageSet, survey
 from cyca.errors import CycaError, UsageError
-from cyca.nets.generators import GeneratorShape
-from cyca.nets.models import make_preprocessing
-from cyca.nets.pixels import Range
-from cyca.nets.small import Size
+from cyca.io.images import read_picture
+from cyca.io.pixels import Range
+from cyca.models.base import make_preprocessing
+from cyca.models.generators import GeneratorShape
+from cyca.models.small import Size
 from cyca.workflows.workbench import SMALL_SIDE
 
 LIGHT_SHORT_SIDE = 400  # about where the light generator looks at a frame
@@ -45,9 +45,9 @@ class Domain:
     def shrink(self) -> int:
         return min(max(round(min(self.size) / LIGHT_SHORT_SIDE), 1), 4)
 
-    def read(self, size: Size) -> ImageSet:
+    def read(self, size: Size) -> Dataset:
         neutral = make_preprocessing(self.channels, size=(8, 8), mean=[0], std=[1], input_range=self.levels)
-        return ImageSet(self.items, None, lambda pixels: neutral.to_unit(pixels, size), self.levels)
+        return Dataset(self.items, None, lambda pixels: neutral.to_unit(pixels, size), self.levels)
 
 
 def _has_colour(item: Item) -> bool:

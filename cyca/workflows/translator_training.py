@@ -11,29 +11,29 @@ from typing import Any, Unpack
 
 import torch
 
+from cyca.config.options import PathLike, parse_range
+from cyca.data.dataset import KEPT_BYTES, Dataset, as_unit, digests_of
 from cyca.data.labels import class_names, labelled_items
 from cyca.data.layout import Layout
 from cyca.data.masks import has_masks
 from cyca.data.selection import select
-from cyca.data.sets import KEPT_BYTES, ImageSet, as_unit, digests_of
-from cyca.devices import seconds_of
+from cyca.engine.crop_loader import Annotate, CropLoader
+from cyca.engine.loop import Budget, seed_of, train
+from cyca.engine.schedule import Schedule
 from cyca.errors import CycaError, UsageError
-from cyca.files import as_path, check_not_input, digest_of_bytes, digest_of_file, named_files
-from cyca.methods.cycle_gan import CycleGan, Translation
+from cyca.io.files import as_path, check_not_input, digest_of_bytes, digest_of_file, named_files
+from cyca.methods.cyclegan import CycleGan, Translation
 from cyca.methods.recipes import TRANSLATOR_RECIPES, translation_defaults
-from cyca.methods.regions import FITTED_FRAMES, Labeler, clusters
 from cyca.methods.supervised import Supervision
-from cyca.nets.generators import Generator, GeneratorShape, build_generator
-from cyca.nets.segmenter import Segmenter
-from cyca.nets.textures import EarlyFeatures
-from cyca.settings import PathLike, parse_range
-from cyca.training.galleries import Annotate, Gallery
-from cyca.training.loop import Budget, seed_of, train
+from cyca.models.generators import Generator, GeneratorShape, build_generator
+from cyca.models.segmenter import Segmenter
+from cyca.models.textures import EarlyFeatures
+from cyca.runtime.devices import seconds_of
+from cyca.translation.regions import FITTED_FRAMES, Labeler, clusters
 from cyca.workflows.benches import Sources, paths_of, source_layouts
 from cyca.workflows.loading import Hints, load_labeler
 from cyca.workflows.plans import General, Plan, TrainingOptions, checked, make_plan
 from cyca.workflows.runs import Run, stage_options
-from cyca.workflows.schedule import Schedule
 from cyca.workflows.targets import by_content
 from cyca.workflows.training import train_model
 from cyca.workflows.translator_setup import Domain, generator_shapes, stored_sizes
@@ -78,7 +78,7 @@ def train_translator(
     identity |= {f"--{name}": digest_of_file(given[name]) if name in given else None for name in ("labeler", "weights")}
     with Run(plan, identity, files) as run:
         if run.summary is not None:
-            return run.summary if ranks.leads else {}
+            return run.summary if ranks.is_main else {}
         stated = parse_range(str(options["range"])) if options.get("range") else None
         domains = [Domain.of(items, stated) for items in (sources, targets)]
         shapes = generator_shapes(general.arch, general.recipe, domains, ranks.device)
@@ -96,7 +96,7 @@ def train_translator(
         trains_labeler = uses_labels and labelled and labeler is None
         facts |= _check_settings(plan, settings, trains_labeler)
         if options.get("dry_run"):
-            return facts | {"settings": plan.every_setting(settings, settings.steps)} if ranks.leads else {}
+            return facts | {"settings": plan.every_setting(settings, settings.steps)} if ranks.is_main else {}
         run.begin(settings.steps, options.get("tensorboard", False))
 
         run.schedule, spent = Schedule(closing_seconds=CLOSING_SECONDS), Budget()
@@ -117,19 +117,19 @@ def train_translator(
             frames = min(FITTED_FRAMES, max(int((plan.seconds or 1e9) * FITTED_FRAMES_PER_SECOND), 2))
             annotators = clusters(images, sizes[0][0], settings.regions, weights, ranks.device, frames)
             kinds = settings.regions
-        galleries = []
+        loaders = []
         for side, (one, (size, crop)) in enumerate(zip(images, sizes, strict=True)):
             capacity = min(
                 KEPT_BYTES // (6 * math.prod(size)), MOST_ANNOTATED_ON_CPU if heavy and kinds > 1 else MOST_IMAGES
             )
             timely = run.once(f"gallery {side}", functools.partial(_affordable, one, annotators[side], run))
             count, seed = max(min(capacity, timely or capacity), 2), seed_of(general.seed, side)
-            galleries.append(Gallery(one, crop, count, seed, annotators[side], not timely or timely > 4 * count))
+            loaders.append(CropLoader(one, crop, count, seed, annotators[side], not timely or timely > 4 * count))
         # With --weights there may be no connection, so texture is then measured by plain filters.
         downloads = settings.moments and settings.regions and "weights" not in given
         texture = EarlyFeatures().to(ranks.device) if downloads and general.pretrained else None
         method = CycleGan(
-            generators, galleries, settings, judge if settings.semantic else None, kinds, ranks.device, texture
+            generators, loaders, settings, judge if settings.semantic else None, kinds, ranks.device, texture
         )
         watcher = Watcher(run, method, domains, shapes, images, judge, facts)
         stage = replace(
@@ -138,7 +138,7 @@ def train_translator(
         try:
             watcher.steps = train(method, stage).step
         except KeyboardInterrupt:
-            if ranks.leads and watcher.steps:
+            if ranks.is_main and watcher.steps:
                 watcher.publish(finished=False)
             raise
         return run.on_leader_alone(lambda: watcher.publish(finished=True))
@@ -151,7 +151,7 @@ def _check_settings(plan: Plan, settings: Translation, trains_labeler: bool) -> 
     return plan.warn_of_unused([*unused, *plan.keys_of("translator"), *plan.keys_of("source") * (not trains_labeler)])
 
 
-def _affordable(images: ImageSet, annotate: Annotate | None, run: Run) -> int | None:
+def _affordable(images: Dataset, annotate: Annotate | None, run: Run) -> int | None:
     """How many of a domain's images there is time to find the regions of."""
     if annotate is None or (left := run.seconds_left()) is None:
         return None

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cyca.checkpoints.format import GeneratorCard, Intensities, pack
-from cyca.data.sets import ImageSet
-from cyca.files import write_whole
-from cyca.methods.cycle_gan import CycleGan
-from cyca.methods.regions import Labeler
-from cyca.methods.translation_checks import fault_of, structure_kept
-from cyca.nets.generators import Generator, GeneratorShape
-from cyca.nets.pixels import pad_for
+from cyca.data.dataset import Dataset
+from cyca.engine.crop_loader import as_signed
+from cyca.engine.state import Position
+from cyca.io.files import write_whole
+from cyca.io.pixels import pad_for
+from cyca.methods.cyclegan import CycleGan
+from cyca.models.checkpoints.format import GeneratorCard, Intensities, pack
+from cyca.models.generators import Generator, GeneratorShape
 from cyca.reports import page
 from cyca.reports.translation import as_png, sheet
-from cyca.training.galleries import as_signed
-from cyca.training.state import Position
+from cyca.translation.checks import fault_of, structure_kept
+from cyca.translation.regions import Labeler
 from cyca.workflows.runs import Run
 from cyca.workflows.translator_setup import Domain
 
@@ -38,7 +38,7 @@ class Watcher:
         method: CycleGan,
         domains: Sequence[Domain],
         shapes: Sequence[GeneratorShape],
-        images: Sequence[ImageSet],
+        images: Sequence[Dataset],
         judge: Labeler | None,
         facts: dict[str, Any],
     ) -> None:

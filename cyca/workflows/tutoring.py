@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 
-from cyca.checkpoints.format import load_own_model
+from cyca.data.dataset import KEPT_BYTES, Dataset, as_unit
 from cyca.data.labels import class_positions
-from cyca.data.sets import KEPT_BYTES, ImageSet, as_unit
-from cyca.methods.guard import MOST_JUDGED
-from cyca.methods.regions import Labeler
-from cyca.nets.backbones import DEFAULT_BACKBONE
-from cyca.progress import progress
+from cyca.engine.loaders import Loader
+from cyca.engine.loop import seed_of
+from cyca.models.backbones import DEFAULT_BACKBONE
+from cyca.models.checkpoints.format import load_own_model
+from cyca.runtime.progress import progress
+from cyca.selection.guard import MOST_JUDGED
 from cyca.tasks.base import confusion_matrix
-from cyca.tasks.segmentation import sampled
-from cyca.training.feeds import Feed
-from cyca.training.loop import seed_of
+from cyca.tasks.segmentation import resize_labels
+from cyca.translation.regions import Labeler
 from cyca.workflows.runs import Run
 from cyca.workflows.workbench import Workbench
 
@@ -36,7 +36,7 @@ def gains_from_tutor(bench: Workbench) -> bool:
     return other and steps >= LEAST_STEPS and seconds >= LEAST_SECONDS
 
 
-def tutored(bench: Workbench, run: Run, file: Path, source: Feed, target: Feed) -> Feed | None:
+def tutored(bench: Workbench, run: Run, file: Path, source: Loader, target: Loader) -> Loader | None:
     """The target with the tutor's masks as its labels. None if the tutor is no better on the source than the model."""
     checkpoint, classes = load_own_model(file), bench.checkpoint.card.classes
     assert checkpoint is not None
@@ -45,7 +45,7 @@ def tutored(bench: Workbench, run: Run, file: Path, source: Feed, target: Feed) 
     ours = torch.tensor([places.get(name, 255) for name in checkpoint.card.classes], dtype=torch.uint8)
 
     def masks_of(x: torch.Tensor) -> torch.Tensor:
-        return sampled(ours[tutor.answers(as_unit(x)).cpu()], x.shape[2:])
+        return resize_labels(ours[tutor.answers(as_unit(x)).cpu()], x.shape[2:])
 
     def is_better() -> bool:
         known = source.sample(MOST_JUDGED["segmenter"] // 2)
@@ -65,4 +65,4 @@ def tutored(bench: Workbench, run: Run, file: Path, source: Feed, target: Feed) 
         for index in range(len(x)):
             masks[index] = masks_of(x[index : index + 1])
             advance(index)
-    return bench.feeds([ImageSet.holding(x, masks)], [] if bench.model.frozen_macs else list(source.families))[0]
+    return bench.loaders([Dataset.holding(x, masks)], [] if bench.model.frozen_macs else list(source.families))[0]

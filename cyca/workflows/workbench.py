@@ -9,26 +9,26 @@ from typing import Any
 
 import torch
 
-from cyca.checkpoints.format import ModelCheckpoint, kind_of
+from cyca.config.schema import Optimisation
+from cyca.data.dataset import Dataset, ToUnit, digests_of
 from cyca.data.layout import Item, Layout
-from cyca.data.sets import ImageSet, ToUnit, digests_of
+from cyca.data.transforms import FAMILIES
+from cyca.engine.loaders import Loader, cached
+from cyca.engine.loop import LoopSpec, seed_of, train
+from cyca.engine.schedule import UNLIMITED, Schedule, make_schedule
 from cyca.errors import CycaError, UsageError
-from cyca.files import check_not_input, digest_of_bytes, digest_of_file, named_files, run_folder
+from cyca.io.files import check_not_input, digest_of_bytes, digest_of_file, named_files, run_folder
+from cyca.io.pixels import Range
 from cyca.methods.recipes import Recipe
-from cyca.nets.backbones import DEFAULT_BACKBONE, Architecture, architecture_named, usual_input
-from cyca.nets.classifier import Classifier
-from cyca.nets.models import Preprocessing, TaskModel, make_preprocessing
-from cyca.nets.pixels import Range
-from cyca.nets.small import Compact, Size
+from cyca.models.backbones import DEFAULT_BACKBONE, Architecture, architecture_named, usual_input
+from cyca.models.base import Preprocessing, TaskModel, make_preprocessing
+from cyca.models.checkpoints.format import ModelCheckpoint, kind_of
+from cyca.models.classifier import Classifier
+from cyca.models.small import Compact, Size
 from cyca.tasks.base import Task
-from cyca.training.augmentation import FAMILIES
-from cyca.training.config import Optimisation
-from cyca.training.feeds import Feed, cached
-from cyca.training.loop import Stage, seed_of, train
 from cyca.workflows.loading import Hints, stated_preprocessing
 from cyca.workflows.plans import Plan
 from cyca.workflows.runs import Run
-from cyca.workflows.schedule import UNLIMITED, Schedule, make_schedule
 
 log = logging.getLogger(__name__)
 SMALL_SIDE = 64
@@ -44,7 +44,7 @@ class Workbench:
     kind: str
     task: Task
     least_epochs: int  # over the source, when no budget is given
-    feed_kind: type[Feed] = Feed
+    loader_kind: type[Loader] = Loader
     items: list[Item]
 
     def __init__(self, plan: Plan, layouts: Sequence[tuple[Path, Layout]]) -> None:
@@ -84,10 +84,10 @@ class Workbench:
     def defaults(self, recipe: Recipe) -> dict[str, object]:
         raise NotImplementedError
 
-    def source_images(self, to_unit: ToUnit | None = None) -> ImageSet:
+    def source_images(self, to_unit: ToUnit | None = None) -> Dataset:
         raise NotImplementedError
 
-    def check_families(self, source: ImageSet, without: Sequence[str] = (), seconds: float | None = None) -> list[str]:
+    def check_families(self, source: Dataset, without: Sequence[str] = (), seconds: float | None = None) -> list[str]:
         raise NotImplementedError
 
     def aim_at(self, targets: Sequence[Item]) -> None:
@@ -143,11 +143,9 @@ class Workbench:
             raise UsageError(f"--recipe {name} is not for a {self.kind}. Choose from {', '.join(offered)}.")
         return offered[name]
 
-    def read(
-        self, items: Sequence[Item], labels: torch.Tensor | None = None, to_unit: ToUnit | None = None
-    ) -> ImageSet:
+    def read(self, items: Sequence[Item], labels: torch.Tensor | None = None, to_unit: ToUnit | None = None) -> Dataset:
         preprocessing = self.checkpoint.card.preprocessing
-        return ImageSet(items, labels, to_unit or preprocessing.to_unit, preprocessing.input_range)
+        return Dataset(items, labels, to_unit or preprocessing.to_unit, preprocessing.input_range)
 
     def dry_run(self, settings: Optimisation, default_steps: int) -> dict[str, Any]:
         every = self.plan.every_setting(settings, default_steps)
@@ -166,7 +164,7 @@ class Workbench:
             )
             run.schedule = Schedule(**fields)
 
-    def check_learnt(self, run: Run, source: Feed, steps: int) -> dict[str, Any]:
+    def check_learnt(self, run: Run, source: Loader, steps: int) -> dict[str, Any]:
         """Refuse a model that cannot tell its own training images apart. Returns what the summary says of that."""
 
         def measure() -> float:
@@ -191,7 +189,7 @@ class Workbench:
             f"{'--time' if self.plan.seconds else '--steps'}, which goes on from here."
         )
 
-    def families(self, run: Run, source: ImageSet, *recipes: Recipe) -> list[str]:
+    def families(self, run: Run, source: Dataset, *recipes: Recipe) -> list[str]:
         linear = self.kind == "classifier" and self.model.trains_head_alone
         if self.general.augmentations is not None or not any(recipe.augments for recipe in recipes) or linear:
             return self.general.augmentations or []
@@ -199,17 +197,17 @@ class Workbench:
             "augmentations", lambda: self.check_families(source, recipes[0].leaves_out, run.schedule.check_seconds)
         )
 
-    def feeds(
-        self, sets: Sequence[ImageSet], families: Sequence[str], caches: bool = True, schedule: Schedule = UNLIMITED
-    ) -> list[Feed]:
+    def loaders(
+        self, sets: Sequence[Dataset], families: Sequence[str], caches: bool = True, schedule: Schedule = UNLIMITED
+    ) -> list[Loader]:
         mixed = self.general.mixed_precision
-        feeds = [self.feed_kind(one, self.model, self.task, families, mixed) for one in sets]
-        return cached(feeds, self.general.seed, schedule.cached_views, schedule.refilled_views) if caches else feeds
+        loaders = [self.loader_kind(one, self.model, self.task, families, mixed) for one in sets]
+        return cached(loaders, self.general.seed, schedule.cached_views, schedule.refilled_views) if caches else loaders
 
-    def fit(self, recipe: Recipe, settings: Optimisation, stage: Stage, *feeds: Feed) -> int:
+    def fit(self, recipe: Recipe, settings: Optimisation, stage: LoopSpec, *loaders: Loader) -> int:
         """Train the model through one stage, and leave it with the result. Returns the number of steps."""
         torch.manual_seed(seed_of(stage.seed, stage.name))
-        method = recipe.method(self.model, *feeds, settings)
+        method = recipe.method(self.model, *loaders, settings)
         steps = train(method, stage).step
         if method.average is not None:
             self.model.load_state_dict(method.average.network.state_dict())

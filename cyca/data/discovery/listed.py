@@ -15,10 +15,10 @@ from cyca.data.discovery.rules import extension_of
 from cyca.data.discovery.splits import places_of
 from cyca.data.discovery.tree import Tree
 from cyca.data.discovery.verdicts import kind_of
-from cyca.data.images import has_picture_suffix
 from cyca.data.layout import Doubt, Item, Layout, folder_of, from_paths, stem_of
 from cyca.data.tables import Table, read_table
 from cyca.errors import CycaError, explain
+from cyca.io.images import has_picture_suffix
 
 ROWS_TRIED = 20
 GLIMPSE = 2**14  # characters, in which a table in a folder must name one of its images

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from cyca.data.images import decode, read_file
 from cyca.data.mask_files import LARGEST_ID, solid, values_of
 from cyca.errors import CycaError
+from cyca.io.images import decode, read_file
 
 LOOKED_SIDE, THUMBNAIL_SIDE = 256, 64
 FEW_VALUES = 4  # so few are classes however thin their regions, as vessels are

@@ -3,14 +3,14 @@
 import os
 from pathlib import Path
 
+from cyca.config.options import PathLike
 from cyca.data.discovery.folders import carry_class_list, pair_up, read_folder
 from cyca.data.discovery.listed import read_listed
 from cyca.data.discovery.tree import Tree
 from cyca.data.layout import Item, Layout, has_masks, matches
 from cyca.data.tables import TABLE_SUFFIXES
 from cyca.errors import CycaError, UsageError
-from cyca.files import as_path
-from cyca.settings import PathLike
+from cyca.io.files import as_path
 
 
 def recognise(src: Path, option: str = "--src", without: Path | None = None, masks: PathLike | None = None) -> Layout:

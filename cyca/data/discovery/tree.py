@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from cyca.data.images import is_picture
 from cyca.data.layout import Item
 from cyca.errors import CycaError
+from cyca.io.images import is_picture
 
 MAX_DEPTH = 64
 _STRAY_FOLDERS = {"__macosx", "@eadir", "$recycle.bin"}

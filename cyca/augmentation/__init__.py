@@ -1,0 +1,1 @@
+"""Writing hard samples, and checking which transforms keep the classes apart."""

@@ -1,0 +1,141 @@
+"""Which augmentations leave the classes at hand intact. They may differ by colour or orientation alone."""
+
+import functools
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cyca.data.dataset import Dataset, as_unit
+from cyca.data.transforms import augment
+from cyca.engine.loaders import Loader, View
+from cyca.engine.loop import Budget, LoopSpec, seed_of, train
+from cyca.methods.supervised import Supervised, Supervision
+from cyca.models.base import TaskModel
+from cyca.runtime.devices import mixed_precision, seconds_of
+from cyca.runtime.distributed import Ranks
+from cyca.tasks.classification import Classification
+
+PROBE_STEPS = 200
+PROBE_FRACTION = 0.6  # of the time for the check
+MOST_CLASSES, LEAST_PER_CLASS = 40, 4
+RETRIED_PAIRS, RETRIED_IMAGES = 3, 24  # images of each class
+APART = 0.7  # the separation from which two classes count as told apart
+LEAST_KEPT, LEAST_KEPT_BY_FLIPS = 0.62, 0.7  # of that separation, for a family to pass
+
+type Trial = Callable[[str], Tensor]  # for a family and each two classes, the fraction of their separation that is kept
+
+
+class _OneFamilyEach(Loader):
+    """Half of a batch stays clean and each other image gets one family, so that no family can spoil the rest."""
+
+    def prepare(self, x: Tensor, labels: Tensor, view: View) -> tuple[Tensor, Tensor]:
+        x = super().prepare(x, labels, "clean")[0]
+        if view == "clean":
+            return x, labels
+        changed, clean = x.tensor_split(2)
+        parts = zip(changed.tensor_split(len(self.families)), self.families, strict=True)
+        views = [augment(part, [family], always=True)[0] for part, family in parts if len(part)]
+        return torch.cat([*views, clean]), labels
+
+
+def safe_families(
+    images: Dataset,
+    probe: TaskModel,
+    pretrained: bool,
+    seed: int,
+    families: Sequence[str],
+    seconds: float | None = None,
+) -> list[str]:
+    """The families under which every two classes that `probe` tells apart stay apart.
+
+    A pretrained probe is used as it is. Any other is first trained on the changed images too: otherwise a change that
+    is merely new to it would look like one that destroys a class. Flips are not trained on, because a mirrored sign
+    can be learnt and still never occur. Families that there are no `seconds` left to try are left out.
+    """
+    deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+    torch.manual_seed(seed_of(seed, "augmentation check"))
+    order = images.spread(len(images))
+    # A trained probe must be judged on other images, or it would know them by heart under any change.
+    held = len(images) if pretrained else min(len(images) // 3, 4000)
+    loader = _OneFamilyEach(images.part(order[held:]), probe, Classification(), [f for f in families if f != "flip"])
+    if not held:
+        return []
+    if not pretrained:
+        settings = Supervision(batch_size=72, learning_rate=4e-3, balance=1.0)
+        budget = Budget(PROBE_STEPS, seconds and PROBE_FRACTION * seconds)
+        train(Supervised(probe, loader, settings), LoopSpec("augmentation check", budget, seed, Ranks(loader.device)))
+    present = images.classes_of(order[:held])
+    judged = order[:held][torch.isin(present, present[:MOST_CLASSES])]
+    count = min(max(4 * len(present[:MOST_CLASSES].unique()), 64), 160) if pretrained else 600
+    features = functools.partial(_features, probe.eval(), loader)
+    if seconds is not None:
+        some = as_unit(images.take(judged[:LEAST_PER_CLASS])[0]).to(loader.device)
+        each = seconds_of(lambda: features(some)) / len(some)
+        count = min(count, int((deadline - time.monotonic()) / each / (len(families) + 1)))
+        count = max(count, LEAST_PER_CLASS * len(present[:MOST_CLASSES].unique()))
+        if time.monotonic() + 2 * count * each > deadline:
+            return []
+    timely = itertools.takewhile(lambda _: time.monotonic() < deadline, families)
+    return _passing(timely, functools.partial(_trial, images, features, loader.device), images, judged, count)
+
+
+@torch.no_grad()
+def _features(probe: TaskModel, loader: Loader, views: Tensor) -> Tensor:
+    with mixed_precision(loader.device):
+        return torch.cat(
+            [probe.trained_forward(probe.frozen_forward(part))[0].float() for part in views.split(loader.chunk)]
+        )
+
+
+def _trial(images: Dataset, features: Callable[[Tensor], Tensor], device: torch.device, indices: Tensor) -> Trial:
+    x, labels = (part.to(device) for part in images.take(indices))
+    clean = features(x := as_unit(x))
+    before = _separation(clean, clean, labels)
+
+    def kept(family: str) -> Tensor:
+        changed = x.flip(3) if family == "flip" else augment(x, [family], always=True)[0]
+        return torch.where(before > APART, _separation(features(changed), clean, labels) / before, torch.inf).cpu()
+
+    return kept
+
+
+def _passing(
+    families: Iterable[str], trial: Callable[[Tensor], Trial], images: Dataset, judged: Tensor, count: int
+) -> list[str]:
+    """Each family is tried on the first `count` of the `judged` images."""
+    first, classes, safe = trial(judged[:count]), images.classes_of(judged[:count]).unique(), []
+    for family in families:
+        kept, least = first(family), LEAST_KEPT_BY_FLIPS if family == "flip" else LEAST_KEPT
+        if kept.isinf().all():  # too few images, or too hard a task, to tell
+            return []
+        # Among hundreds of pairs with a few images each, some fail by chance. The worst are tried again on more.
+        if kept.min() < least and count < min(RETRIED_IMAGES * len(classes), len(judged)):
+            worst = kept.flatten().topk(RETRIED_PAIRS, largest=False).indices
+            suspects = classes[torch.cat([worst // len(classes), worst % len(classes)])]
+            theirs = judged[torch.isin(images.classes_of(judged), suspects)]
+            again = trial(theirs[: RETRIED_IMAGES * len(suspects.unique())])(family)
+            kept = kept if again.isinf().all() else again
+        safe += [family] * bool(kept.min() >= least)
+    return safe
+
+
+def _separation(features: Tensor, clean: Tensor, labels: Tensor) -> Tensor:
+    """For each two classes, from 0 (chance) to 1: how well their images are ranked by the clean class means."""
+    centre = clean.mean(0)
+    features, clean = (F.normalize(part - centre, dim=1) for part in (features, clean))
+    members = F.one_hot(labels.unique(return_inverse=True)[1]).float()
+    counts = members.sum(0)
+    # An image is left out of its own class's mean.
+    scores = (features @ clean.T).fill_diagonal_(0) @ members / (counts - members).clamp(min=1)
+    rows = []
+    for own, inside in enumerate(members.T.bool()):
+        margins = scores[:, own, None] - scores
+        rivals = (margins[inside] @ members.T > (margins * members).sum(1)).float().mean(0)
+        rows.append(2 * (rivals @ members / counts) - 1)
+    enough = counts >= LEAST_PER_CLASS
+    return torch.stack(rows).fill_diagonal_(0) * enough * enough[:, None]

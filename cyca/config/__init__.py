@@ -1,0 +1,1 @@
+"""The types of options and settings. Nothing here imports PyTorch."""

@@ -1,0 +1,171 @@
+"""Images for training. Small sets are decoded once and kept; large ones are read again for each batch."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cyca.data.layout import Item
+from cyca.errors import CycaError
+from cyca.io.files import digest_of_bytes
+from cyca.io.images import check_levels, decode, read_file
+from cyca.runtime.progress import progress
+from cyca.runtime.threads import cpu_cores, in_threads
+
+ToUnit = Callable[[Tensor], Tensor]
+KEPT_BYTES = 2**31
+NAMED_PROBLEMS = 20
+
+
+def refuse(problems: Sequence[tuple[str, object]]) -> None:
+    if problems:
+        lines = [f"\n  {path}: {reason}" for path, reason in problems[:NAMED_PROBLEMS]]
+        more = f"\n  ... and {len(problems) - NAMED_PROBLEMS} more, which `cyca info` lists." * (
+            len(problems) > NAMED_PROBLEMS
+        )
+        raise CycaError(f"Mend these files, or leave them out with --exclude:{''.join(lines)}{more}")
+
+
+def digests_of(paths: Sequence[str]) -> list[str]:
+    def digest(path: str) -> str | CycaError:
+        try:
+            return digest_of_bytes(read_file(path))
+        except CycaError as error:
+            return error
+
+    found = list(in_threads(digest, paths, 64))
+    refuse([(path, result) for path, result in zip(paths, found, strict=True) if isinstance(result, CycaError)])
+    return list(map(str, found))
+
+
+class Dataset:
+    """CHW images at a network's size, as uint8, or as float16 in 0..1 where 8 bits would lose depth."""
+
+    def __init__(
+        self, items: Sequence[Item], labels: Tensor | None, to_unit: ToUnit, levels: tuple[int, int] | None
+    ) -> None:
+        """Decodes every file, so that bad ones are reported now and not hours into a run."""
+        self.items, self.to_unit, self.levels = list(items), to_unit, levels
+        self.labels = torch.full([len(items)], -1) if labels is None else labels
+        self._rows = torch.arange(len(items))
+        self._kept: list[Tensor] | None = None
+        self._load()
+
+    @staticmethod
+    def holding(images: Tensor, labels: Tensor) -> Dataset:
+        """A set of images that were made, and are in no file."""
+        made = Dataset([], labels if labels.ndim == 1 else torch.full([len(labels)], -1), as_unit, None)
+        made._rows, made._kept = torch.arange(len(images)), [images, labels]
+        return made
+
+    def _load(self, checked: bool = False) -> None:
+        """If the files are `checked` already, reading stops once it is clear that they cannot be kept."""
+        items = self.items
+        problems: list[tuple[str, object]] = []
+        # Tiny files go by the dozen, since handing one to a thread costs more than decoding it.
+        step = 64 if max(survey(items)[0]) <= 128 else 1
+        chunks = [range(first, min(first + step, len(items))) for first in range(0, len(items), step)]
+        with progress("Reading images", len(items)) as advance:
+            for rows, (parts, bad) in zip(chunks, in_threads(self._read, chunks), strict=True):
+                problems += bad
+                if not problems:
+                    self._keep(rows.start, parts)
+                if checked and self._kept is None:
+                    break
+                advance(rows.stop)
+        refuse(problems)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def _keep(self, first: int, parts: list[Tensor]) -> None:
+        if first == 0 and sum(part[0].nbytes for part in parts) * len(self.items) <= KEPT_BYTES:
+            self._kept = [part.new_empty(len(self.items), *part.shape[1:]) for part in parts]
+        for store, part in zip(self._kept or [], parts, strict=False):
+            store[first : first + len(part)] = part
+
+    def _read(self, rows: Sequence[int]) -> tuple[list[Tensor], list[tuple[str, object]]]:
+        """Some images and their labels, or their problems."""
+        groups: dict[tuple, list[tuple[int, np.ndarray]]] = {}
+        problems: list[tuple[str, object]] = []
+        for position, row in enumerate(rows):
+            try:
+                pixels = decode(read_file(self.items[row].path)).pixels
+                if pixels.dtype == np.uint16:
+                    check_levels(pixels, self.levels)
+                groups.setdefault((pixels.shape, pixels.dtype), []).append((position, pixels))
+            except CycaError as error:
+                problems.append((self.items[row].path, str(error)))
+        if problems:
+            return [], problems
+        positions = torch.tensor([position for group in groups.values() for position, _ in group])
+        x = torch.cat(
+            [self.to_unit(torch.from_numpy(np.stack([pixels for _, pixels in group]))) for group in groups.values()]
+        )
+        x = (x * 255).round_().byte() if self.levels is None else x.half()
+        return [x[positions.argsort()], self._labels_at(rows, x)], []
+
+    def _labels_at(self, rows: Sequence[int], x: Tensor) -> Tensor:
+        return self.labels[list(rows)]
+
+    def shares_of(self, indices: Tensor) -> Tensor | None:
+        """Where images have masks, how much of each image each class covers."""
+        return None
+
+    def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        rows = self._rows[indices]
+        if self._kept is not None:
+            return self._kept[0][rows], self._kept[1][rows]
+        read = list(in_threads(self._read, [chunk.tolist() for chunk in rows.chunk(2 * cpu_cores())]))
+        refuse([problem for _, problems in read for problem in problems])
+        images, labels = map(torch.cat, zip(*(parts for parts, _ in read), strict=True))
+        return images, labels
+
+    def item(self, index: int) -> Item:
+        return self.items[int(self._rows[index])]
+
+    def classes_of(self, indices: Tensor) -> Tensor:
+        return self.labels[self._rows[indices]]
+
+    def part(self, indices: Tensor) -> Dataset:
+        part = copy.copy(self)
+        part._rows = self._rows[indices]
+        return part
+
+    def spread(self, count: int, random: torch.Generator | None = None) -> Tensor:
+        """Up to `count` random images, taken from the classes in turn, so that rare ones are all there."""
+        order = torch.randperm(len(self), generator=random)
+        return order[turn_in_class(self.classes_of(order)).argsort(stable=True)[:count]]
+
+
+def as_unit(stored: Tensor) -> Tensor:
+    return stored / 255 if stored.dtype == torch.uint8 else stored.float()
+
+
+def turn_in_class(labels: Tensor) -> Tensor:
+    """For each label, how many equal ones come before it."""
+    ordered, order = labels.sort(stable=True)
+    turns = torch.empty_like(order)
+    turns[order] = torch.arange(len(labels)) - torch.searchsorted(ordered, ordered)
+    return turns
+
+
+def survey(items: Sequence[Item]) -> tuple[tuple[int, int], tuple[int, int] | None]:
+    """From a sample: the median height and width, and for 16-bit files the range of their bit depth."""
+
+    def look(item: Item) -> tuple[int, int, int] | None:
+        with contextlib.suppress(CycaError):  # reported when the whole set is read
+            pixels = decode(read_file(item.path)).pixels
+            return pixels.shape[0], pixels.shape[1], int(pixels.max()) if pixels.dtype == np.uint16 else -1
+        return None
+
+    facts = np.array([fact for fact in in_threads(look, items[:: max(len(items) // 32, 1)]) if fact] or [(32, 32, -1)])
+    height, width = map(int, np.median(facts[:, :2], 0))
+    brightest = facts[:, 2].max()
+    return (height, width), None if brightest < 0 else (
+        0,
+        next(2**bits - 1 for bits in (10, 12, 14, 16) if brightest < 2**bits),
+    )

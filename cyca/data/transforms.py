@@ -1,0 +1,154 @@
+"""Random changes to a batch of images in 0..1, on their device, each image with its own draw.
+
+Changes come in named families, so that one which destroys the classes at hand can be left out. All draws are tensors
+and nothing branches on them, which lets a CUDA graph record it; kornia's own samplers draw on the host.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+
+import kornia
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cyca.data.rng import BatchRng, Change
+
+GEOMETRY = ("shift", "zoom", "turn", "warp", "flip")
+
+
+def _field(x: Tensor, rng: BatchRng, cells: int, channels: int) -> Tensor:
+    """Smooth noise from -1 to 1."""
+    return F.interpolate(
+        rng.uniform(x, -1, 1, channels, cells, cells), x.shape[2:], mode="bilinear", align_corners=True
+    )
+
+
+def _sampling_grid(x: Tensor, rng: BatchRng, families: Collection[str], strength: float) -> Tensor:
+    def draw(family: str, extent: float) -> Tensor:
+        return rng.uniform(x, -extent * strength, extent * strength, 1, 1) * (family in families)
+
+    height, width = x.shape[2:]
+    zoom = draw("zoom", 0.28)
+    across, down = (zoom + draw("zoom", 0.15)).exp(), zoom.exp()
+    if "flip" in families:
+        across = across * torch.where(rng.uniform(x, 0, 1, 1, 1) < 0.5, -1.0, 1.0)
+    angle = draw("turn", math.radians(15))
+    slant = angle + draw("turn", 0.25)
+    u = ((torch.arange(width, device=x.device) + 0.5) * (2 / width) - 1).view(1, 1, -1)
+    v = ((torch.arange(height, device=x.device) + 0.5) * (2 / height) - 1).view(1, -1, 1)
+    columns = across * angle.cos() * u - down * slant.sin() * (height / width) * v + draw("shift", 0.2)
+    rows = across * angle.sin() * (width / height) * u + down * slant.cos() * v + draw("shift", 0.2)
+    grid = torch.stack([columns, rows], 1)
+    if "warp" in families:
+        grid = grid + _field(x, rng, 5, 2) * rng.uniform(x, 0, 0.14 * strength)
+    return grid.permute(0, 2, 3, 1)
+
+
+def _tone(x: Tensor, rng: BatchRng) -> Tensor:
+    x = kornia.enhance.adjust_contrast_with_mean_subtraction(x, rng.uniform(x, -0.9, 0.7).exp())
+    return kornia.enhance.adjust_brightness(x, rng.uniform(x, -0.25, 0.25))
+
+
+def _colour(x: Tensor, rng: BatchRng) -> Tensor:
+    x = kornia.enhance.adjust_saturation_with_gray_subtraction(x, rng.uniform(x, -0.5, 1.5).clamp(min=0))
+    return (x * rng.uniform(x, 0.75, 1.25, x.shape[1], 1, 1)).clamp(0, 1)
+
+
+def _blur(x: Tensor, rng: BatchRng) -> Tensor:
+    taps = torch.exp(-(torch.arange(-2, 3, device=x.device) ** 2) / (2 * rng.uniform(x, 0.4, 1.3, 1) ** 2))
+    return kornia.filters.filter2d(x, taps[:, :, None] * taps[:, None], "replicate", normalized=True)
+
+
+def _stretched(x: Tensor) -> Tensor:
+    low, high = x.amin((1, 2, 3), keepdim=True), x.amax((1, 2, 3), keepdim=True)
+    return (x - low) / (high - low + 1e-3)
+
+
+def _texture(x: Tensor, rng: BatchRng) -> Tensor:
+    """A random convolution (Xu et al., 2021). It keeps shapes, and changes colours, polarity and edges."""
+    channels = x.shape[1]
+    mixed = (rng.normal(x, channels, channels) @ (x.flatten(2) - 0.5)).view_as(x)
+    kernel = rng.normal(x, 3, 3) * rng.uniform(x, 0, 1, 1, 1) ** 2 * 0.6
+    kernel[:, 1, 1] = 1
+    filtered = _stretched(kornia.filters.filter2d(mixed, kernel, "replicate"))
+    contrast = rng.uniform(x, 0.4, 1.3)
+    return ((filtered - 0.5) * contrast + 0.5 + rng.uniform(x, -0.5, 0.5) * (1 - contrast).abs()).clamp(0, 1)
+
+
+def _backdrop(x: Tensor, rng: BatchRng) -> Tensor:
+    """Repaint dark and light with colours that vary across the image, as uneven ground and lighting do."""
+    patches = torch.sigmoid(_field(x, rng, 4, 1) * rng.uniform(x, 1, 12) + _field(x, rng, 12, 1) * rng.uniform(x, 0, 4))
+    near, far, plain = rng.uniform(x, 0, 1, 3, x.shape[1], 1, 1).unbind(1)
+    dark = near + (far - near) * patches * rng.uniform(x, 0, 1) + _field(x, rng, 16, 1) * rng.uniform(x, 0, 0.15)
+    light = torch.lerp(1 - dark, plain, rng.uniform(x, 0, 1) ** 2)
+    return torch.lerp(dark, light, x).clamp(0, 1)
+
+
+def _cutout(x: Tensor, rng: BatchRng) -> Tensor:
+    rows, columns = (
+        (torch.linspace(0, 1, side, device=x.device) - rng.uniform(x, 0, 1, 1, 1)).abs() for side in x.shape[2:]
+    )
+    reach = rng.uniform(x, 0.08, 0.2, 1, 1)
+    return torch.where((rows < reach)[..., None] & (columns < reach)[:, :, None], rng.uniform(x, 0, 1), x)
+
+
+def _clutter(x: Tensor, rng: BatchRng) -> Tensor:
+    """Other images reach in from the sides, as the neighbours of a cropped object do."""
+    half, columns = x.shape[3] // 2, torch.linspace(-1, 1, x.shape[3], device=x.device)
+    rows = torch.linspace(-1, 1, x.shape[2], device=x.device)[:, None].expand(len(x), -1, x.shape[3])
+    distance = rng.uniform(x, 0.85, 1.35, 1, 1)
+    grid = torch.stack([(columns - columns.sign() * distance).expand_as(rows), rows], 3)
+    beside = F.grid_sample(rng.others(x), grid, padding_mode="border", align_corners=True)
+    sides = rng.uniform(x, 0, 1, 1, 1, 2) < 0.7
+    wanted = torch.cat(
+        [sides[..., :1].expand(-1, -1, -1, half), sides[..., 1:].expand(-1, -1, -1, x.shape[3] - half)], 3
+    )
+    return torch.where(wanted & (columns.abs() > distance[:, None] / 2 + 0.05), beside, x)
+
+
+def _stroke(x: Tensor, rng: BatchRng) -> Tensor:
+    """Light marks grow or shrink by up to a pixel."""
+    amount = rng.uniform(x, -0.5, 1)
+    return torch.lerp(x, F.max_pool2d(x * amount.sign(), 3, 1, 1).abs(), amount.abs())
+
+
+# Each with the share of a batch that it changes.
+APPEARANCE: dict[str, tuple[Change, float]] = {
+    "clutter": (_clutter, 0.4),
+    "stroke": (_stroke, 0.25),
+    "backdrop": (_backdrop, 0.2),
+    "texture": (_texture, 0.4),
+    "colour": (_colour, 0.3),
+    "tone": (_tone, 0.5),
+    "blur": (_blur, 0.2),
+    "cutout": (_cutout, 0.4),
+}
+FAMILIES = (*GEOMETRY, *APPEARANCE)
+IN_PLACE = tuple(family for family in APPEARANCE if family not in ("clutter", "stroke"))  # these leave masks valid
+# A pretrained backbone knows photos. Repainting them would only take that away.
+FOR_PRETRAINED = ("shift", "zoom", "turn", "flip", "colour", "tone", "blur")
+
+
+def augment(
+    x: Tensor,
+    families: Collection[str],
+    strength: float = 1.0,
+    always: bool = False,
+    rng: BatchRng | None = None,
+    shares: Mapping[str, float] | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The changed images, and the grid on which they were resampled. `strength` sets how far and how often."""
+    grid, rng = None, rng or BatchRng()
+    with torch.autocast(x.device.type, enabled=False), torch.no_grad():
+        if any(family in families for family in GEOMETRY):
+            grid = _sampling_grid(x, rng, families, strength)
+            x = F.grid_sample(x, grid, padding_mode="border", align_corners=False)
+        for family, (change, share) in APPEARANCE.items():
+            if family in families:
+                x = (
+                    change(x, rng)
+                    if always
+                    else rng.sometimes(change, x, min((shares or {}).get(family, share) * strength, 1))
+                )
+    return x, grid

@@ -1,0 +1,205 @@
+"""The one image reader and writer. Errors say what is wrong with a file; callers add its name."""
+
+import contextlib
+import functools
+import importlib
+import logging
+import os
+import re
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from types import ModuleType
+
+import numpy as np
+
+from cyca.config.options import FORMAT_OF_SUFFIX, MAX_FILE_BYTES, STANDARD_STREAM, PathLike
+from cyca.errors import CycaError, explain, is_out_of_memory
+from cyca.io.formats import common
+from cyca.io.formats.picture import Picture as Picture
+from cyca.io.formats.picture import rescaled, unreadable
+
+_UNSUPPORTED = {
+    "DICOM": ".dcm .dicom .ima",
+    "NIfTI": ".nii .nii.gz",
+    "OpenEXR": ".exr",
+    "HEIC": ".heic .heif",
+    "camera raw": ".dng .cr2 .cr3 .nef .arw .raf .orf .rw2",
+    "scientific image": ".nrrd .mha .mhd .fits .czi .nd2 .lif .svs .ndpi .hdr .pfm",
+    "graphics": ".psd .tga .dds .pcx .pam .qoi",
+    "video": ".mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .wmv .flv .mts .m2ts .3gp .ogv .mxf .h264 .y4m",
+}
+_UNSUPPORTED_SUFFIXES = {suffix: name for name, suffixes in _UNSUPPORTED.items() for suffix in suffixes.split()}
+_CONVERT = "Convert it to PNG or TIFF"
+_TO_FRAMES = "Save its frames as images, as `ffmpeg -i VIDEO frames/%06d.png` does"
+_SIGNATURES = {
+    "png": rb"\x89PNG",
+    "jpeg": rb"\xff\xd8\xff",
+    "tiff": rb"II[*+]\0|MM\0[*+]",
+    "webp": rb"RIFF....WEBP",
+    "bmp": rb"BM",
+    "gif": rb"GIF8[79]a",
+    "avif": rb"....ftyp(?:....){0,8}avi[fs]",
+    "jpeg2000": rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51",
+    "jpegxl": rb"\0\0\0\x0cJXL |\xff\x0a",
+    "netpbm": rb"P[1-6]\s+[#\d]",
+}
+_SIGNATURE = re.compile(b"|".join(b"(?P<%b>%b)" % (kind.encode(), sign) for kind, sign in _SIGNATURES.items()), re.S)
+_BY_CHANCE = ("bmp", "jpegxl", "netpbm")  # signatures so short that other files have them too
+_MODULES = {"tiff": "tiff", "avif": "deep", "jpeg2000": "deep", "jpegxl": "deep", "netpbm": "netpbm"}
+
+# The codecs' remarks about harmless quirks would reach standard error once per file.
+for _library in "imagecodecs", "tifffile":
+    logging.getLogger(_library).addHandler(logging.NullHandler())
+_decoding = threading.local()
+
+
+class _WhileDecoding(type):
+    def __subclasscheck__(cls, category: type) -> bool:
+        return getattr(_decoding, "now", False) and issubclass(category, UserWarning | RuntimeWarning)
+
+
+class _CodecRemark(Warning, metaclass=_WhileDecoding):
+    """As a filter's category, it matches what a thread warns of while it decodes for cyca, and nothing else."""
+
+
+# Pillow's remarks are warnings. `catch_warnings` would hide them from every thread, and is not safe in one.
+warnings.filterwarnings("ignore", category=_CodecRemark)
+
+
+@contextlib.contextmanager
+def _without_remarks() -> Iterator[None]:
+    _decoding.now = True
+    try:
+        yield
+    finally:
+        _decoding.now = False
+
+
+def suffix_of(name: str) -> str:
+    name = name.lower()
+    return ".nii.gz" if name.endswith(".nii.gz") else os.path.splitext(name)[1]
+
+
+def has_picture_suffix(name: str) -> bool:
+    suffix = suffix_of(name)
+    return suffix in FORMAT_OF_SUFFIX or suffix in _UNSUPPORTED_SUFFIXES
+
+
+def is_picture(path: str) -> bool:
+    """Whether a file is meant as a picture, be it one that cyca can read or not."""
+    if has_picture_suffix(path):
+        return True
+    if suffix_of(path)[1:].isalpha() or not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
+    with open(path, "rb") as file:  # scanners and downloads often leave the extension off
+        head = file.read(132)
+    return head[128:] == b"DICM" or _format_of(head) not in (None, *_BY_CHANCE)
+
+
+def read_file(path: PathLike) -> bytes:
+    if kind := _UNSUPPORTED_SUFFIXES.get(suffix_of(os.fspath(path))):
+        raise unreadable(f"cyca does not read {kind} files", _TO_FRAMES if kind == "video" else _CONVERT)
+    try:
+        if not os.path.isfile(path):
+            raise CycaError("the link's target is missing." if os.path.islink(path) else "there is no such file.")
+        with open(path, "rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+                raise CycaError(
+                    f"the file is over the limit of {MAX_FILE_BYTES / 1e9:.0f} GB. Cut the image into parts."
+                )
+            return file.readall()
+    except OSError as error:
+        raise CycaError(f"{error.strerror}.") from None
+
+
+def read_input(path: str) -> bytes:
+    """A file, or standard input for `-`."""
+    return sys.stdin.buffer.read(MAX_FILE_BYTES) if path == STANDARD_STREAM else read_file(path)
+
+
+def read_picture(path: PathLike) -> Picture:
+    return decode(read_file(path))
+
+
+@_without_remarks()
+def decode(data: bytes, *, palette_indices: bool = False) -> Picture:
+    """Decode a file's bytes. `palette_indices` is for masks, whose values stay as they are stored."""
+    if not data:
+        raise CycaError("the file is empty. Copy it again, or remove it.")
+    if (kind := _format_of(data)) is None:
+        what = "a DICOM file" if data[128:132] == b"DICM" else "not an image in a format that cyca reads"
+        raise unreadable(f"it is {what}", _CONVERT)
+    try:
+        return _module_for(kind).read(data, kind, palette_indices)
+    except CycaError, MemoryError:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise MemoryError from None
+        raise CycaError(f"the image is damaged or cut short ({explain(error)}). Copy it again, or remove it.") from None
+
+
+@_without_remarks()
+def checked_size(data: bytes) -> tuple[int, int]:
+    """The upright height and width of a whole file. A PNG's checksums vouch for it, in a tenth of the time."""
+    if _format_of(data) == "png" and (size := common.verified_png_size(data)):
+        return size
+    height, width, _ = decode(data).pixels.shape
+    return height, width
+
+
+def check_levels(pixels: np.ndarray, levels: tuple[int, int] | None) -> None:
+    """Refuse 16-bit values that a network would see as too dark, or as beyond white."""
+    low, high = int(pixels.min()), int(pixels.max())
+    if levels is None and 0 < high < 2**14:
+        bits = next(bits for bits in (8, 10, 12, 14) if high < 2**bits)
+        raise CycaError(
+            f"its 16-bit values end at {high}, which is very dark unless the data has fewer bits. "
+            f"Say which: --range 0:{2**bits - 1} for {bits} bits, or --range 0:65535."
+        )
+    if levels is not None and (low < levels[0] or high > levels[1]):
+        raise CycaError(f"its values, {low} to {high}, leave the range {levels[0]}:{levels[1]}. Widen it with --range.")
+
+
+def _format_of(data: bytes) -> str | None:
+    return match.lastgroup if (match := _SIGNATURE.match(data)) else None
+
+
+@functools.cache
+def _module_for(kind: str) -> ModuleType:
+    """Imported on demand, since tifffile is slow to load."""
+    return importlib.import_module(f"cyca.io.formats.{_MODULES.get(kind, 'common')}")
+
+
+def losses_in(picture: Picture, kind: str) -> list[str]:
+    """What writing a picture in a format would drop."""
+    lost = {
+        "16-bit depth": picture.pixels.dtype == np.uint16 and kind in ("jpeg", "webp", "bmp", "gif"),
+        "four lowest bits": picture.pixels.dtype == np.uint16 and kind == "avif" != picture.format,
+        "colours": picture.pixels.shape[2] == 3 and kind == "gif" != picture.format,
+        "alpha": picture.alpha is not None and kind in ("jpeg", "netpbm"),
+        "place on the map": picture.native.get("geo") and kind != "tiff",
+        "mask of valid pixels": "valid" in picture.native and kind != "tiff",
+    }
+    return [name for name, is_lost in lost.items() if is_lost]
+
+
+def encode(picture: Picture, kind: str) -> bytes:
+    lost, pixels, tags = losses_in(picture, kind), picture.pixels, dict(picture.tags)
+    alpha = None if "alpha" in lost else picture.alpha
+    if "16-bit depth" in lost:
+        pixels, alpha = rescaled(pixels, 65535, 255), None if alpha is None else rescaled(alpha, 65535, 255)
+    if tags.get("icc_profile", b"")[16:20] != (b"RGB " if pixels.shape[2] == 3 else b"GRAY"):
+        tags.pop("icc_profile", None)
+    native = picture.native if kind == picture.format else {}
+    try:
+        return _module_for(kind).write(replace(picture, pixels=pixels, alpha=alpha, tags=tags, native=native), kind)
+    except (OSError, ValueError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise MemoryError from None
+        raise CycaError(
+            f"it cannot be written as {kind.upper()} ({explain(error)}). Choose another --format."
+        ) from None

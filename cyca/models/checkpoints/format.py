@@ -1,0 +1,240 @@
+"""cyca's checkpoint: one safetensors file whose metadata says how to rebuild and feed its network."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_serializer, model_validator
+
+from cyca.config.options import BatchNormStatistics, parse_range
+from cyca.errors import CycaError, UsageError, explain
+from cyca.io.pixels import Levels
+from cyca.models.backbones import Architecture, architecture_named, build_network, is_known
+from cyca.models.base import Preprocessing, TaskModel
+from cyca.models.checkpoints.foreign_classifiers import classifiers_in
+from cyca.models.checkpoints.foreign_generators import generator_prefixes, import_generator
+from cyca.models.checkpoints.foreign_segmenters import segmenter_prefixes
+from cyca.models.checkpoints.tensors import Tensors, describe, fill, read_metadata, read_tensors, to_safetensors
+from cyca.models.classifier import Classifier
+from cyca.models.generators import Generator, GeneratorShape, build_generator
+from cyca.models.segmenter import build_segmenter
+
+FORMAT_VERSION = 2  # the newest; a file gets the oldest that can describe it, so that earlier releases open it
+MAX_CLASSES = 100_000
+METADATA_KEY = "cyca"
+AUXILIARY = "aux_classifier."  # torchvision's second head, which only its training loss reads
+_DENSE_HEAD = re.compile(r"seg\w*_head|decode_head|decoder|aspp|(^|\.)up(conv|s|sample)?_?\d*\.")
+Byte = Annotated[int, Field(ge=0, le=255)]
+
+
+class Intensities(BaseModel, frozen=True, extra="forbid"):
+    """Which values of a 16-bit file are black and white. Unset for a network that was trained on 8-bit files."""
+
+    input_range: Levels | None = None
+    output_range: Levels | None = None
+
+
+class GeneratorCard(BaseModel, frozen=True, extra="forbid"):
+    format_version: int = 1
+    kind: Literal["generator"] = "generator"
+    architecture: GeneratorShape
+    preprocessing: Intensities = Intensities()
+    recipe: dict[str, Any] = Field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class GeneratorCheckpoint:
+    network: Generator
+    card: GeneratorCard
+
+    def to_bytes(self) -> bytes:
+        return pack(self.network.state_dict(), self.card)
+
+
+class ModelCard(BaseModel, frozen=True, extra="forbid"):
+    format_version: int = 1
+    kind: Literal["classifier", "segmenter"] = "classifier"
+    architecture: Architecture
+    preprocessing: Preprocessing
+    classes: list[str] = Field(min_length=2, max_length=MAX_CLASSES)
+    # An imported network is stored under the keys that it came with, so that it loads in its owner's code.
+    original_names: dict[str, str] = Field(default_factory=dict)
+    recipe: dict[str, Any] = Field(default_factory=dict)
+
+    @field_serializer("format_version")
+    def _version_needed(self, stated: int) -> int:
+        return 1 if self.preprocessing.resizes_plainly else 2
+
+
+class SegmenterCard(ModelCard, frozen=True):
+    kind: Literal["segmenter"] = "segmenter"
+    classes: list[str] = Field(min_length=2, max_length=255)
+    colours: list[tuple[Byte, Byte, Byte]]
+    frame: tuple[PositiveInt, PositiveInt]  # the usual height and width of the files that it was made for
+    ignore: list[str] = Field(default_factory=list)  # mask values or classes, besides 255
+
+    @model_validator(mode="after")
+    def _check_colours(self) -> SegmenterCard:
+        if len(self.colours) != len(self.classes):
+            raise ValueError("each class needs one colour")
+        if self.preprocessing.crop:
+            raise ValueError("a segmenter sees the whole image, not a crop")
+        return self
+
+
+@dataclass(frozen=True)
+class ModelCheckpoint:
+    network: TaskModel
+    card: ModelCard
+    unused: Tensors = field(default_factory=dict)  # kept so that the file still loads in its owner's code
+
+    def to_bytes(self) -> bytes:
+        names, tensors = self.card.original_names, self.network.network.state_dict()
+        return pack({names.get(name, name): tensor for name, tensor in tensors.items()} | self.unused, self.card)
+
+    def with_card(self, **changes: Any) -> ModelCheckpoint:
+        card = self.card.model_copy(update=changes)
+        self.network.preprocess_as(card.preprocessing)
+        return ModelCheckpoint(self.network, card, self.unused)
+
+
+Card = GeneratorCard | ModelCard
+_CARDS: dict[str, type[Card]] = {"generator": GeneratorCard, "segmenter": SegmenterCard}
+
+
+def pack(tensors: Tensors, card: BaseModel) -> bytes:
+    return to_safetensors(tensors, {METADATA_KEY: card.model_dump_json()})
+
+
+def read_card(metadata: dict[str, str], path: Path) -> Card:
+    try:
+        stated = json.loads(metadata[METADATA_KEY])
+        version = stated["format_version"]
+        if version > FORMAT_VERSION:
+            raise CycaError(f"{path} has format version {version}, which is newer than this cyca. Upgrade cyca.")
+        return _CARDS.get(stated.get("kind"), ModelCard).model_validate(stated)
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    except ValueError, TypeError, KeyError, RecursionError:
+        reason = "it is not a JSON object with a format_version"
+    raise CycaError(f"{path} has metadata that cyca cannot use ({reason}). Copy or export it again.")
+
+
+def kind_of(path: Path, arch: str | None = None) -> str:
+    """generator, classifier or segmenter: what a file says that it is, or else what it looks like.
+
+    A file that looks like none of them is refused here, before a guess at its kind can put the blame on the data.
+    """
+    metadata = read_onnx_metadata(path) if path.suffix.lower() == ".onnx" else read_metadata(path)
+    if METADATA_KEY in metadata:
+        return read_card(metadata, path).kind
+    stored = read_tensors(path)
+    if generator_prefixes(stored.tensors):
+        return "generator"
+    if segmenter_prefixes(stored.tensors):
+        return "segmenter"
+    if _may_classify(stored.tensors) or classifiers_in(stored, architecture_named(arch) if arch else None):
+        return "classifier"
+    raise CycaError(
+        f"{path} is no segmenter, classifier or generator that cyca knows. It has {describe(stored.tensors)}. "
+        "Of other people's segmenters, cyca reads torchvision's FCN and DeepLabV3. "
+        "Train one on your images and masks with `cyca train model`."
+    )
+
+
+def _may_classify(tensors: Tensors) -> bool:
+    """Whether a network ends in a linear layer, so that --arch could name it."""
+    layers = {name: tensor.ndim for name, tensor in tensors.items() if name.endswith("weight") and tensor.ndim > 1}
+    if any(axes == 4 and _DENSE_HEAD.search(name) for name, axes in layers.items()):
+        return False
+    axes = list(layers.values())
+    return 2 in (axes if list(layers) == sorted(layers) else axes[-1:])  # safetensors forgets the layers' order
+
+
+def read_onnx_metadata(path: Path) -> dict[str, str]:
+    import onnx
+
+    try:
+        metadata = {
+            entry.key: entry.value for entry in onnx.load(path, "protobuf", load_external_data=False).metadata_props
+        }
+    except Exception as error:
+        raise CycaError(f"{path} is not a whole ONNX file ({explain(error)}). Export it again.") from None
+    if METADATA_KEY not in metadata:
+        raise CycaError(f"{path} was not exported by cyca, so it does not describe itself. Use `cyca export`.")
+    return metadata
+
+
+def load_generator(
+    path: Path, key: str | None = None, batch_norm: BatchNormStatistics | None = None, levels: str | None = None
+) -> GeneratorCheckpoint:
+    """Read our own or a foreign generator. The other arguments are what a foreign file cannot say."""
+    tensors, metadata, _ = read_tensors(path)
+    if METADATA_KEY in metadata:
+        card = read_card(metadata, path)
+        if not isinstance(card, GeneratorCard):
+            raise CycaError(f"{path} is a {card.kind}, and this needs a generator. Try `cyca predict`.")
+    else:
+        imported = import_generator(tensors, path, key)
+        tensors, card = imported.state_dict(), GeneratorCard(architecture=imported.shape, recipe={"name": "imported"})
+    if batch_norm is not None:
+        if card.architecture.norm not in ("batch", "image") or batch_norm not in ("stored", "image"):
+            raise UsageError(
+                f"--batch-norm is stored or image, and needs batch norm. {path} has {card.architecture.norm} norm."
+            )
+        shape = card.architecture.model_copy(update={"norm": "batch" if batch_norm == "stored" else "image"})
+        card = card.model_copy(update={"architecture": shape})
+    if levels is not None:
+        given = parse_range(str(levels))
+        intensities = Intensities(input_range=given, output_range=card.preprocessing.output_range or given)
+        card = card.model_copy(update={"preprocessing": intensities})
+    with torch.device("meta"):
+        network = build_generator(card.architecture)
+    fill(network, tensors, path)
+    return GeneratorCheckpoint(network, card)
+
+
+def build_model(card: ModelCard, weights: bool | Path = False) -> TaskModel:
+    preprocessing = card.preprocessing
+    if card.kind == "segmenter":
+        return build_segmenter(card.architecture, preprocessing, len(card.classes), weights)
+    network = build_network(card.architecture, len(card.classes), preprocessing.channels, preprocessing.size, weights)
+    return Classifier(network, preprocessing)
+
+
+def restore_model(card: ModelCard, tensors: Tensors, path: Path) -> ModelCheckpoint:
+    """`tensors` are under the network's own names."""
+    if not is_known(card.architecture):
+        raise CycaError(f"{path} needs {card.architecture}, which is not installed. Upgrade cyca and that library.")
+    try:
+        with torch.device("meta"):
+            outline = build_model(card).network
+    except (CycaError, RuntimeError, ValueError, AssertionError) as error:
+        raise CycaError(
+            f"{path} describes no network that cyca can build ({explain(error)}). Export it again."
+        ) from None
+    unused = {name: tensor for name, tensor in tensors.items() if name.startswith(AUXILIARY)}
+    fill(outline, {name: tensor for name, tensor in tensors.items() if name not in unused}, path)
+    model = build_model(card)  # again, because networks have buffers that no file holds
+    model.network.load_state_dict(outline.state_dict())
+    return ModelCheckpoint(model.eval(), card, unused)
+
+
+def load_own_model(path: Path) -> ModelCheckpoint | None:
+    """None for a file that cyca did not write."""
+    if path.suffix.lower() == ".onnx":
+        raise CycaError(f"{path} is an ONNX file, which can only be run. Use the .safetensors file that it came from.")
+    if METADATA_KEY not in (metadata := read_metadata(path)):
+        return None
+    card = read_card(metadata, path)
+    if not isinstance(card, ModelCard):
+        raise CycaError(
+            f"{path} is a generator, and this needs a classifier or a segmenter. Generators are for `cyca translate`."
+        )
+    tensors = read_tensors(path, unwrap=False).tensors
+    own = {original: name for name, original in card.original_names.items()}
+    return restore_model(card, {own.get(name, name): tensor for name, tensor in tensors.items()}, path)

@@ -1,0 +1,110 @@
+"""Any image classifier as a `TaskModel`.
+
+Libraries name and nest their layers differently, so the network is left as it is, under its own keys. Hooks read the
+features at its last linear layer, and cut it in two at a block through which everything passes.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from cyca.errors import CycaError
+from cyca.models.attention import fast_attention
+from cyca.models.base import Preprocessing, TaskModel, trace_work
+
+
+class _Reached(Exception):
+    """Ends a forward pass at the cut."""
+
+
+@contextlib.contextmanager
+def _before(module: nn.Module, hook: Callable[[nn.Module, tuple], tuple | None]) -> Iterator[None]:
+    with module.register_forward_pre_hook(hook):
+        yield
+
+
+class Classifier(TaskModel):
+    def __init__(self, network: nn.Module, preprocessing: Preprocessing) -> None:
+        super().__init__(network, preprocessing)
+        self._cut: str | None = None
+        self._head = ""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with fast_attention(x):
+            return self.network(self.standardise(x))
+
+    def _name_of(self, wanted: nn.Module) -> str:
+        return next(name for name, module in self.network.named_modules() if module is wanted)
+
+    @property
+    def head(self) -> nn.Module:
+        if not self._head:
+            linear = [
+                module for module, _ in trace_work(self.network, self.example(1)) if isinstance(module, nn.Linear)
+            ]
+            if not linear:
+                raise CycaError("cyca can only train networks that end in a linear layer. Choose another --arch.")
+            self._head = self._name_of(linear[-1])
+        return self.network.get_submodule(self._head)
+
+    def freeze(self, trained_macs: float) -> None:
+        x, head = self.example(2), self.head
+        *order, (_, total) = trace_work(self.network, x[:1])
+        if total <= trained_macs:
+            return
+        self.eval()
+        with torch.no_grad():
+            expected = self(x)
+            for position, (module, done) in enumerate(order):
+                self._cut = self._name_of(module)
+                # Cuts lie between blocks, not inside them.
+                whole = module is head or (next(module.children(), None) is not None and self._cut.count(".") <= 3)
+                if (total - done <= trained_macs or module is head) and whole and self._gives(x, expected):
+                    later = {module for module, _ in order[position:]} | set(module.modules())
+                    later |= {inner for outer in later for inner in outer.modules()}
+                    self._frozen = [module for module in self.network.modules() if module not in later]
+                    for frozen in self._frozen:
+                        for parameter in frozen.parameters(recurse=False):
+                            parameter.requires_grad_(False)
+                    self.frozen_macs = done
+                    return
+        self._cut = None
+
+    def _gives(self, x: Tensor, expected: Tensor) -> bool:
+        """False where something, such as a skip connection, goes around the cut."""
+        try:
+            return torch.allclose(
+                self.trained_forward(self.frozen_forward(x))[1], expected, rtol=1e-2, atol=1e-2 * float(expected.std())
+            )
+        except RuntimeError, IndexError, AttributeError, TypeError:
+            return False
+
+    def frozen_forward(self, x: Tensor) -> Tensor:
+        if self._cut is None:
+            return x
+        reached = []
+
+        def stop(module: nn.Module, inputs: tuple) -> None:
+            reached.append(inputs[0])
+            raise _Reached
+
+        with _before(self.network.get_submodule(self._cut), stop), contextlib.suppress(_Reached), torch.no_grad():
+            self(x)
+        return reached[0]
+
+    def read(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        features: list[Tensor] = []
+        with _before(self.head, lambda _, inputs: features.append(inputs[0])):
+            logits = self(x)
+        return features[-1].flatten(1), logits.float()
+
+    def trained_forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self._cut is None:
+            return self.read(x)
+        if self._cut == self._head:
+            return x.flatten(1), self.head(x).float()
+        # One blank image takes the frozen layers' route, and `x` replaces it at the cut.
+        with _before(self.network.get_submodule(self._cut), lambda _, inputs: (x, *inputs[1:])):
+            return self.read(self.mean.expand(1, -1, *self.preprocessing.size))

@@ -1,0 +1,199 @@
+"""A generator on its tuned path: pixels in, pixels of the same size out."""
+
+import contextlib
+import functools
+import logging
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cyca.config.options import MIN_TILE
+from cyca.errors import CycaError, is_out_of_memory
+from cyca.inference.precision import REQUIRED_PSNR, float_type, precisions, probe_image, psnr, suits, thumbnail
+from cyca.io.pixels import (
+    FULL_RANGE,
+    Range,
+    from_signed,
+    mirror_indices,
+    pad_for,
+    padded_side,
+    to_signed,
+    with_channels,
+)
+from cyca.models.generators import Generator
+from cyca.runtime import memory
+from cyca.runtime.devices import keep_freed_memory
+from cyca.translation.runtime.fused import Features, FusedOps
+from cyca.translation.runtime.tiled import TiledOps, bands
+
+log = logging.getLogger(__name__)
+
+CPU_BUDGET = 2_400_000_000  # bytes of feature maps
+SHARE_OF_ROOM = 1 / 3  # for feature maps; the rest is for the images, the band at work and holes in the heap
+AUTOMATIC_TILE = {"cpu": 640, "cuda": 1536, "mps": 1024}
+CACHED_PIXELS = 2**17
+BATCH_PIXELS = {"cpu": 2**16, "cuda": 2**21, "mps": 2**19}
+
+
+class Translator:
+    def __init__(
+        self,
+        generator: Generator,
+        device: torch.device,
+        precision: str = "auto",
+        tile: int | None = None,
+        sample: Callable[[], np.ndarray | None] = lambda: None,
+    ) -> None:
+        """`sample` gives an 8-bit image of the job to check precisions on, the same one in every shard and rerun."""
+        self.sample = sample
+        self.generator, self.device, self.precision, self.tile = generator, device, precision, tile
+        self._ops = functools.cache(lambda name: FusedOps(generator, device, float_type(name, device), name == "int8"))
+        self._holds = functools.cache(self._check)
+        self._budget = int(min(CPU_BUDGET, memory.room() * SHARE_OF_ROOM))
+        if device.type == "cuda":
+            self._budget = min(torch.cuda.mem_get_info(device)[0] // 2, 8 * 2**30)
+        keep_freed_memory()
+
+    def precisions_for(self, pixels: np.ndarray) -> tuple[str, ...]:
+        """The precisions that an image allows, fastest first."""
+        if pixels.dtype == np.uint16:
+            return ("float32",)
+        if self.precision != "auto":
+            return (self.precision,)
+        offered = (name for name in precisions(self.device) if name != "int8" or self.generator.gains_from_int8)
+        return tuple(name for name in offered if suits(name, pixels))
+
+    def choose(self, allowed: tuple[str, ...]) -> str:
+        """The first that this generator can afford."""
+        return next((name for name in allowed[:-1] if self._holds(name)), allowed[-1])
+
+    def batch_size(self, height: int, width: int, precision: str) -> int:
+        area = self._padded(height) * self._padded(width)
+        alone = self._must_tile(area, 4) or precision == "int8"
+        return 1 if alone else min(max(BATCH_PIXELS[self.device.type] // area, 1), 256)
+
+    @torch.inference_mode()
+    def __call__(
+        self, pixels: Tensor, precision: str, levels: Range | None = None, out_levels: Range | None = None
+    ) -> Tensor:
+        """Restyle an NHWC uint8 or uint16 batch. Memory that runs out leads to smaller pieces, never to resizing."""
+        (count, height, width, _), itemsize = pixels.shape, float_type(precision, self.device).itemsize
+        levels, out_levels = levels or FULL_RANGE[pixels.dtype], out_levels or FULL_RANGE[pixels.dtype]
+        tile, budget = None, self._budget
+        if self._must_tile(self._padded(height) * self._padded(width), itemsize):
+            tile, budget = self._tiling(itemsize)
+        while True:
+            try:
+                with self._launching(precision) as ops:
+                    on_device = pixels.to(self.device, non_blocking=True)
+                    return self._restyle(ops, on_device, levels, out_levels, tile, budget)
+            except (RuntimeError, MemoryError, OSError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            memory.release()
+            if count > 1:
+                return torch.cat([self(half, precision, levels, out_levels) for half in pixels.chunk(2)])
+            if not budget and tile == MIN_TILE:
+                raise CycaError("out of memory, even in the smallest tiles. Free some memory, or try another --device.")
+            tile = max((tile or 2 * AUTOMATIC_TILE["cpu"]) // 2, MIN_TILE)
+            budget = budget // 8 if tile > MIN_TILE else 0
+            log.info("Out of memory on a %dx%d image. Trying again with --tile %d.", width, height, tile)
+
+    def _tiling(self, itemsize: int) -> tuple[int, int]:
+        """The side of a tile, and the bytes of maps to keep, now that a large image has taken its room."""
+        budget = self._budget
+        if self.device.type != "cuda":
+            memory.release()
+            budget = int(min(budget, memory.room() * SHARE_OF_ROOM))
+        fitting = math.isqrt(budget // (2 * self.generator.values_per_pixel * itemsize))
+        return self.tile or max(min(AUTOMATIC_TILE[self.device.type], fitting), MIN_TILE), budget
+
+    @contextlib.contextmanager
+    def _launching(self, precision: str) -> Iterator[FusedOps]:
+        """Triton launches on the calling thread's GPU, whichever holds the tensors. And float32 means float32."""
+        on_gpu = self.device.type == "cuda"
+        convolutions: Any = torch.backends.cudnn.conv if on_gpu else torch.backends.mkldnn.conv  # type: ignore[attr-defined]
+        with contextlib.ExitStack() as stack:
+            if on_gpu:
+                stack.enter_context(torch.cuda.device(self.device))
+            if precision == "float32" and convolutions.fp32_precision not in ("ieee", "none"):
+                stack.callback(setattr, convolutions, "fp32_precision", convolutions.fp32_precision)
+                convolutions.fp32_precision = "ieee"
+            yield self._ops(precision)
+
+    def _restyle(
+        self, ops: FusedOps, pixels: Tensor, levels: Range, out_levels: Range, tile: int | None, budget: int
+    ) -> Tensor:
+        count, height, width, _ = pixels.shape
+        x = self._input(pixels, levels)
+        band = height if tile is None else max(tile * tile // x.shape[2], 16)
+        out = pixels.new_empty(count, height, width, self.generator.shape.out_channels)
+        y = self.generator.run(ops if tile is None else TiledOps(ops, x.shape[1], band, budget), x)
+        # The light generator does most of its work here, where a few rows at a time stay in a CPU's cache.
+        few = self.device.type == "cpu" and self.generator.shape.family == "light"
+        for start, stop in bands(height, min(band, max(CACHED_PIXELS // (count * width), 16)) if few else band):
+            out[:, start:stop] = from_signed(y.rows(start, stop)[:, :, :width], out_levels, pixels.dtype)
+        return out
+
+    def _input(self, pixels: Tensor, levels: Range) -> Features:
+        """Pixels less a centre, over a power of two: 8-bit values then reach the network exactly, even in bfloat16."""
+        generator, (count, height, width, _) = self.generator, pixels.shape
+        span = levels[1] - levels[0]
+        unit = 2 ** (span.bit_length() - 1)
+        centre: Tensor | float = sum(levels) / 2
+        first = next(generator.layers())
+        if first.reflect and first.uses_image_statistics:  # any constant cancels, and the mean leaves least to round
+            centre = pixels[:, ::8, ::8].float().mean((1, 2), keepdim=True).round()
+        ys, xs = (mirror_indices(n, generator.multiple, generator.smallest, self.device) for n in (height, width))
+
+        def rows(start: int, stop: int) -> Tensor:
+            # PyTorch cannot index uint16, so it is moved as int16.
+            band = pixels.view(torch.int16) if pixels.dtype == torch.uint16 else pixels
+            band = band[:, start:stop] if stop <= height else band.index_select(1, ys[start:stop])
+            band = band if len(xs) == width else torch.cat([band, band.index_select(2, xs[width:])], 2)
+            return with_channels(band.view(pixels.dtype).float().sub_(centre).div_(unit), first.inputs)
+
+        return Features((count, len(ys), len(xs), first.inputs), rows, gain=span / 2 / unit)
+
+    def _padded(self, side: int) -> int:
+        return padded_side(side, self.generator.multiple, self.generator.smallest)
+
+    def _must_tile(self, area: int, itemsize: int) -> bool:
+        if self.tile is not None and area > self.tile**2:
+            return True
+        return area * self.generator.values_per_pixel * itemsize > self._budget
+
+    def measure(self, precision: str) -> float:
+        """The lowest PSNR against the plain float32 network, on a fixed picture and on the job's sample."""
+        worst = math.inf
+        with torch.inference_mode(), self._launching(precision) as ops:
+            for probe, reference in self._references:
+                y = self.generator.run(ops, self._input(probe.to(self.device), (0, 255)))
+                worst = min(worst, psnr(y.rows(0, y.shape[1]).cpu(), reference))
+        return worst
+
+    @functools.cached_property
+    def _references(self) -> list[tuple[Tensor, Tensor]]:
+        sample = self.sample()
+        probes = [probe_image(96, 96), *([] if sample is None else [thumbnail(sample)])]
+        references = []
+        for probe in probes:
+            probe = pad_for(probe, self.generator.multiple, self.generator.smallest)
+            x = with_channels(to_signed(probe, (0, 255)), self.generator.shape.in_channels)
+            references.append((probe, self.generator(x.permute(0, 3, 1, 2).contiguous()).permute(0, 2, 3, 1)))
+        return references
+
+    def _check(self, precision: str) -> bool:
+        try:
+            measured = self.measure(precision)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return False
+        if measured < REQUIRED_PSNR[precision]:
+            log.info("This generator is too sensitive for %s (%.0f dB in a check). Stepping up.", precision, measured)
+        return measured >= REQUIRED_PSNR[precision]
