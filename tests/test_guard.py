@@ -35,8 +35,11 @@ def decision(old, new, pixel_labels=(), tied=True):
 
 @given(st.integers(0, 90), st.integers(0, 90), st.booleans())
 def test_the_model_with_fewer_mistakes_is_chosen(before, after, segments):
-    if abs(before - after) > 10:
-        assert decision(side(spoilt(before)), side(spoilt(after, 200)), [TRUTH] * segments)[0] == (after < before)
+    improved = decision(side(spoilt(before)), side(spoilt(after, 200)), [TRUTH] * segments)[0]
+    if after > before + 10:
+        assert not improved
+    if after < before - 10 - segments * (before + after) / 8:  # a segmenter needs more of a lead, the more it changed
+        assert improved
 
 
 def test_changes_that_gain_nothing_are_no_evidence():
@@ -73,6 +76,12 @@ def test_a_segmenter_may_lose_a_little_on_the_source():
     old, new = side(spoilt(60)), side(TRUTH)
     assert decision(old, replace(new, source_score=0.92), [TRUTH])[0]
     assert "looks harmful" in decision(old, replace(new, source_score=0.90), [TRUTH])[1]
+
+
+def test_a_segmenter_that_changes_much_needs_more_than_a_slight_lead():
+    improved, reason = decision(side(spoilt(60)), side(spoilt(57, 200)), [TRUTH])
+    assert not improved and "only" in reason and "ahead" in reason
+    assert decision(side(spoilt(60)), side(spoilt(57)), [TRUTH])[0]
 
 
 def test_colour_settles_pixels_that_the_backbone_confuses_on_the_target():

@@ -24,6 +24,7 @@ NARROWING_COST = 0.25  # of the entropy that the class frequencies lose, since s
 COLLAPSE = {True: 0.6, False: 0.9}  # of the way to chance on the source, by whether the model still trains on it
 ONE_CLASS, SEVERAL_CLASSES = 0.95, 0.8  # the largest class's part of the target
 SOURCE_LOSS, SOURCE_LOSS_PER_CHANGE = 0.04, 0.1  # a segmenter's, beyond which classes are spilling over
+LEAD_PER_CHANGE = 0.15  # a segmenter's least, since the referee errs in step with the pixels that changed
 _REFEREES = {
     "lead_by_neighbours": "look-alike target images",
     "lead_by_source": "the source's labels, carried over to the target",
@@ -63,10 +64,12 @@ def decide(old: Evidence, new: Evidence, pixel_labels: list[Tensor], tied: bool)
     changed = (old.labels != new.labels).float().mean().item()
     leads = _pixel_leads(old, new, pixel_labels) if pixel_labels else _image_leads(old, new)
     objection = _damage(old, new, changed, tied, bool(pixel_labels))
-    if objection is None and (lead := leads[weakest := min(leads, key=leads.__getitem__)]) <= 0:
+    least = LEAD_PER_CHANGE * changed if pixel_labels else 0
+    if objection is None and (lead := leads[weakest := min(leads, key=leads.__getitem__)]) <= least:
+        standing = f"only {100 * lead:.1f} points ahead" if lead > 0 else f"{abs(100 * lead):.1f} points behind"
         objection = (
             f"There is no evidence that adapting helped. It changed {changed:.1%} of the predictions, and judged by "
-            f"{_REFEREES[weakest]}, it is {-100 * lead:.1f} points behind."
+            f"{_REFEREES[weakest]}, it is {standing}."
         )
     support = ", and ".join(f"{100 * lead:.1f} points ahead by {_REFEREES[name]}" for name, lead in leads.items())
     approval = f"Adapting changed {changed:.1%} of the predictions. The adapted model is {support}."
