@@ -45,6 +45,7 @@ def torchrun(*arguments):
     return subprocess.run(command, stdout=subprocess.PIPE, timeout=300, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
 
 
+@pytest.mark.slow
 def test_two_ranks_take_the_step_of_one_on_the_joined_batch():
     write("c.toml", "mixed_precision = false\nguard = false\nbatch_size = 8\ngate = 0.4\n[source]\nbatch_size = 8")
     command = "adapt --src src --tgt tgt --recipe adda --arch convnet --steps 6 --config c.toml --json --out".split()  # noqa: SIM905
