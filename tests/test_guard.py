@@ -84,6 +84,15 @@ def test_a_segmenter_that_changes_much_needs_more_than_a_slight_lead():
     assert decision(side(spoilt(60)), side(spoilt(57)), [TRUTH])[0]
 
 
+@pytest.mark.parametrize(
+    ("by_neighbours", "by_source", "passes"), [(-0.004, 0.01, True), (-0.006, 0.01, False), (0.01, -0.001, False)]
+)
+def test_a_tie_among_look_alikes_leaves_it_to_the_source_labels(by_neighbours, by_source, passes, monkeypatch):
+    leads = {"lead_by_neighbours": by_neighbours, "lead_by_source": by_source}
+    monkeypatch.setattr("cyca.selection.guard._image_leads", lambda *_: leads)
+    assert decision(side(spoilt(30)), side(TRUTH))[0] == passes
+
+
 def test_colour_settles_pixels_that_the_backbone_confuses_on_the_target():
     noise = torch.randn(3, 300, 12, generator=torch.Generator().manual_seed(0))
     shape, hue = F.one_hot(TRUTH, 12).float(), TRUTH[:, None] + 0.1 * noise[2, :, :1]

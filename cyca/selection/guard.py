@@ -25,6 +25,7 @@ COLLAPSE = {True: 0.6, False: 0.9}  # of the way to chance on the source, by whe
 ONE_CLASS, SEVERAL_CLASSES = 0.95, 0.8  # the largest class's part of the target
 SOURCE_LOSS, SOURCE_LOSS_PER_CHANGE = 0.04, 0.1  # a segmenter's, beyond which classes are spilling over
 LEAD_PER_CHANGE = 0.15  # a segmenter's least, since the referee errs in step with the pixels that changed
+NEIGHBOURS_TIE = 0.005  # look-alikes are found in the old model's features and lean to it, so a tie is no veto
 _REFEREES = {
     "lead_by_neighbours": "look-alike target images",
     "lead_by_source": "the source's labels, carried over to the target",
@@ -64,14 +65,16 @@ def decide(old: Evidence, new: Evidence, pixel_labels: list[Tensor], tied: bool)
     changed = (old.labels != new.labels).float().mean().item()
     leads = _pixel_leads(old, new, pixel_labels) if pixel_labels else _image_leads(old, new)
     objection = _damage(old, new, changed, tied, bool(pixel_labels))
-    least = LEAD_PER_CHANGE * changed if pixel_labels else 0
-    if objection is None and (lead := leads[weakest := min(leads, key=leads.__getitem__)]) <= least:
+    least = {"lead_by_neighbours": -NEIGHBOURS_TIE, "lead_by_source": LEAD_PER_CHANGE * changed * bool(pixel_labels)}
+    if objection is None and (against := [name for name, lead in leads.items() if lead <= least[name]]):
+        lead = leads[weakest := min(against, key=leads.__getitem__)]
         standing = f"only {100 * lead:.1f} points ahead" if lead > 0 else f"{abs(100 * lead):.1f} points behind"
         objection = (
             f"There is no evidence that adapting helped. It changed {changed:.1%} of the predictions, and judged by "
             f"{_REFEREES[weakest]}, it is {standing}."
         )
-    support = ", and ".join(f"{100 * lead:.1f} points ahead by {_REFEREES[name]}" for name, lead in leads.items())
+    ahead = [(name, lead) for name, lead in leads.items() if lead > 0]
+    support = ", and ".join(f"{100 * lead:.1f} points ahead by {_REFEREES[name]}" for name, lead in ahead)
     approval = f"Adapting changed {changed:.1%} of the predictions. The adapted model is {support}."
     return objection is None, objection or approval, {"answers_changed": changed, **leads}
 
