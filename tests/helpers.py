@@ -120,3 +120,15 @@ def scenes(folder, count=16, size=(32, 48), shifted=False, seed=0, prefix=""):
         save(f"{folder}/masks/{prefix}{index}.png", mask)
     write(f"{folder}/classes.txt", "ground\nbox\ndisc\n")
     return folder
+
+
+def replace_traced_tanh(monkeypatch, operator):
+    """Make the exporter write another operator in place of a generator's Tanh."""
+    from cyca.inference import onnx_files
+
+    def faulty(*arguments, trace=onnx_files.trace):
+        model = trace(*arguments)
+        next(node for node in model.graph.node if node.op_type == "Tanh").op_type = operator
+        return model
+
+    monkeypatch.setattr(onnx_files, "trace", faulty)

@@ -11,9 +11,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from helpers import ROOT, cyca, distance, files, load, photo, records, save, write
-
-from cyca.inference import onnx_files
+from helpers import ROOT, cyca, distance, files, load, photo, records, replace_traced_tanh, save, write
 
 
 def run(path, batch):
@@ -58,12 +56,7 @@ def test_16_bit_model_takes_uint16(network):
 
 
 def test_export_that_differs_is_not_written(network, monkeypatch):
-    def faulty(*arguments, trace=onnx_files.trace):
-        model = trace(*arguments)
-        next(node for node in model.graph.node if node.op_type == "Tanh").op_type = "Sigmoid"
-        return model
-
-    monkeypatch.setattr(onnx_files, "trace", faulty)
+    replace_traced_tanh(monkeypatch, "Sigmoid")
     assert "differs from PyTorch" in cyca("export", "--ckpt", "g.pth", "--out", "g.onnx", status=1).stderr
     assert files(".") == ["g.pth"]
 

@@ -8,10 +8,10 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from helpers import ROOT, cyca, distance, files, load, photo, report, save
+from helpers import ROOT, cyca, distance, files, load, photo, replace_traced_tanh, report, save
 from onnx import TensorProto
 
-from cyca.inference import onnx_files, tensorrt_graphs
+from cyca.inference import tensorrt_graphs
 from cyca.models.checkpoints.format import load_own_model
 
 FORMATS = ROOT / "tests/formats"
@@ -88,12 +88,7 @@ def test_a_16_bit_segmenter_and_the_options_that_its_file_has_fixed():
 
 
 def test_a_graph_beyond_the_list_is_not_written(network, monkeypatch):
-    def exotic(*arguments, trace=onnx_files.trace):
-        model = trace(*arguments)
-        next(node for node in model.graph.node if node.op_type == "Tanh").op_type = "Det"
-        return model
-
-    monkeypatch.setattr(onnx_files, "trace", exotic)
+    replace_traced_tanh(monkeypatch, "Det")
     command = "export", "--ckpt", "g.pth", "--runtime", "tensorrt", "--out"
     assert "needs Det" in cyca(*command, "g.onnx", "--bare", status=1).stderr
     assert "--runtime" in cyca(*command, "g.safetensors", status=2).stderr
