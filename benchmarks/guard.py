@@ -7,7 +7,6 @@ Only training splits are read.
 
 import argparse
 import copy
-import functools
 import itertools
 import random
 from collections.abc import Iterator
@@ -19,17 +18,20 @@ import numpy as np
 import torch
 from common import digit_folders, header, row
 
+from cyca.api.options import make_request
+from cyca.config.load import checked
+from cyca.config.registry import ADAPT_RECIPES, MODEL_RECIPES
 from cyca.data.dataset import Dataset
 from cyca.data.selection import select
 from cyca.engine.loaders import CachedLoader, Loader
-from cyca.engine.loop import Budget, LoopSpec
+from cyca.engine.loop import Budget, LoopSpec, seed_of, train
+from cyca.engine.objective import confusion_matrix
 from cyca.methods.head_fitting import refit_head
-from cyca.methods.recipes import ADAPT_RECIPES, MODEL_RECIPES
 from cyca.selection import guard
 from cyca.selection.evidence import Evidence, observe
-from cyca.tasks.base import confusion_matrix
-from cyca.workflows.benches import bench_for
-from cyca.workflows.plans import make_plan
+from cyca.tasks import classification, segmentation
+from cyca.tasks.base import Task
+from cyca.tasks.training import Training
 
 # Each domain's folder, and how many of its images are used.
 FAMILIES = {
@@ -43,7 +45,7 @@ FAMILIES = {
 }
 LEFT_OUT = "vessels", "aerial"  # no part of the rule was chosen on these
 SEGMENTED, PHOTOS = list(FAMILIES)[:3], list(FAMILIES)[3:6]
-SCENE_RUNS = [("default", 15, {}), ("default", 80, {}), ("default", 50, {"matching": 0})]
+SEGMENTER_RUNS = [("default", 15, {}), ("default", 80, {}), ("default", 50, {"matching": 0})]
 ALIGNING = ("adda", 40, {"alignment": 0.1, "gate": 0})
 DIGIT_RUNS = {
     "default": [("default", 150), ("default", 20), ("adda", 120)],
@@ -51,25 +53,23 @@ DIGIT_RUNS = {
 }
 
 
-def bench_of(family: str, domain: str, arch: str | None) -> Any:
+def task_of(family: str) -> Task:
+    return segmentation.TASK if family in SEGMENTED else classification.TASK
+
+
+def training_of(family: str, domain: str) -> Training:
     folder, count = FAMILIES[family][domain]
-    path = args.data / folder if folder else digit_folders(args.data, domain, "train", args.bank, count)
-    layout = select(path)
-    chosen = sorted(random.Random(0).sample(range(len(layout.items)), min(count, len(layout.items))))
-    config = {"trained_gmacs": 0} if family in PHOTOS else {}
-    plan = make_plan(args.bank / "unused.safetensors", {"arch": arch, "config": config}, ["default"])
-    return bench_for(plan, [(path, replace(layout, items=[layout.items[index] for index in chosen]))])
+    layout = select(args.data / folder if folder else digit_folders(args.data, domain, "train", args.bank, count))
+    chosen = sorted(random.Random(0).sample(range(len(layout.samples)), min(count, len(layout.samples))))
+    return task_of(family).training([replace(layout, samples=[layout.samples[index] for index in chosen])], ())
 
 
-def loader_of(bench: Any, other: Any, families: list[str], strong_views: int) -> Loader:
-    """`other`'s images, for `bench`'s model."""
-    other.checkpoint, other.is_pretrained = bench.checkpoint, bench.is_pretrained
-    if other.kind == "segmenter":
-        other.masks.interpret((), bench.checkpoint.card.classes)
-    other.settle(False)
-    loader = bench.loader_kind(other.source_images(), bench.model, bench.task, families)
-    if bench.model.frozen_macs:
-        (loader := CachedLoader(loader, strong_views * bool(families), len(loader), 0)).turn_to(0)
+def loader_of(training: Any, checkpoint: Any, request: Any, transforms: list[str], strong_views: int) -> Loader:
+    if training.task is segmentation.TASK:
+        training.masks.interpret((), checkpoint.card.classes)
+    loader = training.loader(training.dataset(checkpoint.card), checkpoint.network, transforms, request)
+    if checkpoint.network.frozen_macs:
+        (loader := CachedLoader(loader, strong_views * bool(transforms), len(loader), 0)).turn_to(0)
     return loader
 
 
@@ -89,17 +89,22 @@ def unlabelled(loader: Loader, shape: str, seed: int) -> tuple[Loader, torch.Ten
     return target, truth
 
 
-def fit(bench: Any, recipes: dict, run: tuple[str, int, dict], *loaders: Loader, seed: int = 0) -> None:
-    recipe = recipes[bench.kind][run[0]]
-    stage = LoopSpec("source" if len(loaders) == 1 else "adapt", Budget(run[1]), seed, bench.ranks)
-    bench.fit(recipe, bench.settings(recipe, run[2]), stage, *loaders)
-    bench.model.head.requires_grad_(True)  # ADDA freezes it
+def fit(training: Training, request: Any, run: tuple[str, int, dict], *loaders: Loader, seed: int) -> None:
+    """The main stage of a recipe, alone."""
+    recipes, model = MODEL_RECIPES if len(loaders) == 1 else ADAPT_RECIPES, loaders[0].model
+    stage = recipes.load(run[0])[training.task.name].main
+    torch.manual_seed(seed_of(seed, stage.name))
+    settings = checked(stage.method.Settings, training.defaults(model, stage.defaults) | run[2])
+    train(method := stage.method(model, *loaders, settings), LoopSpec(stage.name, Budget(run[1]), seed, request.ranks))
+    if method.ema is not None:
+        model.load_state_dict(method.ema.network.state_dict())
+    model.eval().head.requires_grad_(True)  # ADDA freezes it
 
 
 def cases(family: str, arch: str | None) -> Iterator[tuple[tuple[str, int, dict], int, str, list[tuple]]]:
     """How the source model is trained and its seed, the target's shape, and the ways of adapting."""
     if family in SEGMENTED:
-        runs = [(*run[:2], run[2] | {"batch_size": 4}) for run in [*SCENE_RUNS, *[ALIGNING] * (arch is None)]]
+        runs = [(*run[:2], run[2] | {"batch_size": 4}) for run in [*SEGMENTER_RUNS, *[ALIGNING] * (arch is None)]]
         for seed in range(3 if family == "cells" and arch is None else 1):
             yield ("default", 150, {"batch_size": 4}), seed, "even", runs
     elif family in PHOTOS:
@@ -113,43 +118,44 @@ def cases(family: str, arch: str | None) -> Iterator[tuple[tuple[str, int, dict]
 
 
 def build(family: str, first: str, second: str, arch: str | None) -> None:
-    (bench := bench_of(family, first, arch)).load()
-    styles = (
+    config = {"trained_gmacs": 0} if family in PHOTOS else {}
+    request = make_request(args.bank / "unused.safetensors", {"arch": arch, "config": config}, ADAPT_RECIPES)
+    training = training_of(family, first)
+    checkpoint, referee = training.model_for(request), training.task.referee
+    used = (
         "zoom flip colour tone blur" if family in SEGMENTED else "shift zoom turn warp texture colour tone blur cutout"
     )
-    families = [] if family in PHOTOS else styles.split()
-    source, whole = loader_of(bench, bench, families, 1), loader_of(bench, bench_of(family, second, arch), families, 0)
-    model, blank, starts = bench.model, copy.deepcopy(bench.model.state_dict()), {}
-    for number, (training, seed, shape, runs) in enumerate(cases(family, arch)):
-        plain = source if training[0] == "default" else Loader(source.images, model, bench.task, ())
-        if (training[0], seed) not in starts:
+    transforms = [] if family in PHOTOS else used.split()
+    source = loader_of(training, checkpoint, request, transforms, 1)
+    whole = loader_of(training_of(family, second), checkpoint, request, transforms, 0)
+    model, blank, starts = checkpoint.network, copy.deepcopy(checkpoint.network.state_dict()), {}
+    for number, (start, seed, shape, runs) in enumerate(cases(family, arch)):
+        if (start[0], seed) not in starts:
             model.load_state_dict(blank)
-            fit(bench, MODEL_RECIPES, training, plain, seed=seed)
-            starts[training[0], seed] = copy.deepcopy(model.state_dict())
+            plain = source if start[0] == "default" else Loader(source.images, model, source.objective, ())
+            fit(training, request, start, plain, seed=seed)
+            starts[start[0], seed] = copy.deepcopy(model.state_dict())
         target, truth = unlabelled(whole, shape, number)
-        known, everything = source.sample(60 if family in SEGMENTED else 700), torch.arange(len(target))
-        look = functools.partial(observe, model, source, known, target, everything)
+        subsets = (source, source.sample(60 if family in SEGMENTED else 700)), (target, torch.arange(len(target)))
         for run in runs:
-            model.load_state_dict(starts[training[0], seed])
-            sides, scores = [look()], [score(bench, target, truth)]
-            pixel_labels = guard.pixel_labels(model, sides[0], (source, known), (target, everything))
+            model.load_state_dict(starts[start[0], seed])
+            old, before = observe(model, *subsets[0], *subsets[1]), score(target, truth)
+            labels = referee.labels(model, old, *subsets)
             if run[0] == "fit":
                 refit_head(model, source, target)
             else:
-                fit(bench, ADAPT_RECIPES, run, source, target, seed=seed)
-            sides.append(look())
-            if not model.frozen_macs:
-                pixel_labels += guard.pixel_labels(model, sides[1], (source, known), (target, everything))
-            entry = {"sides": list(map(vars, sides)), "scores": [*scores, score(bench, target, truth)]}
-            entry |= {"pixel_labels": pixel_labels, "tied": run[0] != "adda" or family in SEGMENTED}
-            torch.save(entry, args.bank / f"{first}+{second}+{shape}+{arch}-{training[0]}-{seed}+{run[0]}{run[1]}.pt")
+                fit(training, request, run, source, target, seed=seed)
+            new = observe(model, *subsets[0], *subsets[1])
+            labels += [] if model.frozen_macs else referee.labels(model, new, *subsets)
+            entry = {"sides": [vars(old), vars(new)], "scores": [before, score(target, truth)]}
+            entry |= {"labels": labels, "tied": run[0] != "adda" or family in SEGMENTED}
+            torch.save(entry, args.bank / f"{first}+{second}+{shape}+{arch}-{start[0]}-{seed}+{run[0]}{run[1]}.pt")
 
 
-def score(bench: Any, target: Loader, truth: torch.Tensor) -> float:
-
-    passes = zip(target.passes(bench.model, torch.arange(len(target))), truth.split(target.chunk), strict=True)
-    confusion = sum(confusion_matrix(y, bench.task.answers(logits, y), logits.shape[1]) for (_, logits, _), y in passes)
-    return bench.task.scores(confusion, bench.checkpoint.card.classes)[bench.task.score]
+def score(target: Loader, truth: torch.Tensor) -> float:
+    passes = zip(target.passes(target.model, torch.arange(len(target))), truth.split(target.chunk), strict=True)
+    predictions = ((y, target.objective.predictions(logits, y), logits.shape[1]) for (_, logits, _), y in passes)
+    return target.objective.score_of(sum(itertools.starmap(confusion_matrix, predictions)))
 
 
 def judge(family: str) -> None:
@@ -158,7 +164,7 @@ def judge(family: str) -> None:
         if set(file.name.split("+")[:2]) <= FAMILIES[family].keys():
             entry = torch.load(file)
             decision = guard.decide(
-                *(Evidence(**side) for side in entry["sides"]), entry["pixel_labels"], entry["tied"]
+                task_of(family).referee, *(Evidence(**side) for side in entry["sides"]), entry["labels"], entry["tied"]
             )
             changes.append(100 * (entry["scores"][1] - entry["scores"][0])), passed.append(decision[0])
             if args.each:
@@ -181,7 +187,7 @@ parser.add_argument("data", type=Path)
 parser.add_argument("bank", type=Path)
 parser.add_argument("families", nargs="*", help=f"of {', '.join(FAMILIES)}; all by default")
 parser.add_argument("--arch", help="build only with this network")
-parser.add_argument("--each", action="store_true", help="print every model's verdict")
+parser.add_argument("--each", action="store_true", help="print the decision on every model")
 args = parser.parse_args()
 args.bank.mkdir(parents=True, exist_ok=True)
 if args.action == "judge":

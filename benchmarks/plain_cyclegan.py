@@ -39,8 +39,10 @@ def _critic() -> nn.Module:
 
 
 def plain_step(device: str) -> Callable[[], float]:
-    generators, critics = (nn.ModuleList([make(), make()]).to(device) for make in (_generator, _critic))
-    optimisers = [torch.optim.Adam(networks.parameters(), 2e-4, (0.5, 0.999)) for networks in (generators, critics)]
+    generators, discriminators = (nn.ModuleList([make(), make()]).to(device) for make in (_generator, _critic))
+    optimisers = [
+        torch.optim.Adam(networks.parameters(), 2e-4, (0.5, 0.999)) for networks in (generators, discriminators)
+    ]
     real = torch.rand(2, 1, 3, 256, 256, device=device) * 2 - 1
 
     def descend(loss: Tensor, optimiser: torch.optim.Optimizer) -> float:
@@ -50,16 +52,16 @@ def plain_step(device: str) -> Callable[[], float]:
         return loss.item()
 
     def step() -> float:
-        critics.requires_grad_(False)
+        discriminators.requires_grad_(False)
         fakes, loss = [generators[side](real[side]) for side in (0, 1)], 0
         for side, other in (0, 1), (1, 0):
-            loss += (critics[side](fakes[side]) - 1).square().mean()
+            loss += (discriminators[side](fakes[side]) - 1).square().mean()
             loss += 10 * F.l1_loss(generators[other](fakes[side]), real[side])
             loss += 5 * F.l1_loss(generators[side](real[other]), real[other])
         descend(loss, optimisers[0])
-        critics.requires_grad_(True)
+        discriminators.requires_grad_(True)
         parts = [
-            (critics[n](real[1 - n]) - 1).square().mean() + critics[n](fakes[n].detach()).square().mean()
+            (discriminators[n](real[1 - n]) - 1).square().mean() + discriminators[n](fakes[n].detach()).square().mean()
             for n in (0, 1)
         ]
         return descend(sum(parts) / 2, optimisers[1])

@@ -20,8 +20,8 @@ from cyca.methods.cyclegan import CycleGan, Translation
 from cyca.models.generators import GeneratorShape, build_generator
 from cyca.runtime.devices import keep_freed_memory
 from cyca.runtime.distributed import Ranks
+from cyca.translation.setup import Domain
 from cyca.translation.style_distance import Styles, kernel_distance
-from cyca.workflows.translator_setup import Domain
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="holds streets/, digits/, gta5/ and generators/")
@@ -117,7 +117,7 @@ def no_semantic() -> None:
 def step() -> None:
     """The paper's networks at 256x256 and batch 1, in turns. Ours is the loop's whole step, with drawing its crops."""
     device = torch.device(args.device)
-    domains = [Domain.of(recognise(folder).items[:20], None) for folder in (carla, camvid)]
+    domains = [Domain.of(recognise(folder).samples[:20], None) for folder in (carla, camvid)]
     loaders = [CropLoader(domain.read(domain.size), (256, 256), 20, 0) for domain in domains]
     generators = [build_generator(GeneratorShape()).initialise(seed) for seed in range(2)]
     method = CycleGan(generators, loaders, Translation(), None, 1, device)

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 from cyca.errors import CycaError, UsageError
 
 if TYPE_CHECKING:
-    from cyca.workflows.adapting import adapt
-    from cyca.workflows.augmenting import augment
-    from cyca.workflows.demo import demo
-    from cyca.workflows.evaluating import evaluate
-    from cyca.workflows.exporting import export
-    from cyca.workflows.inspecting import info
-    from cyca.workflows.predicting import predict
-    from cyca.workflows.training import train_model
-    from cyca.workflows.translating import translate
-    from cyca.workflows.translator_training import train_translator
+    from cyca.api.adapt import adapt
+    from cyca.api.augment import augment
+    from cyca.api.demo import demo
+    from cyca.api.evaluate import evaluate
+    from cyca.api.export import export
+    from cyca.api.info import info
+    from cyca.api.predict import predict
+    from cyca.api.train_model import train_model
+    from cyca.api.train_translator import train_translator
+    from cyca.api.translate import translate
 
 # ONNX Runtime reports to its makers from the moment that it is imported, so a later call would come too late.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -42,21 +42,8 @@ __all__ = [
     "translate",
 ]
 
-_WORKFLOWS = {
-    "adapt": "adapting",
-    "augment": "augmenting",
-    "demo": "demo",
-    "evaluate": "evaluating",
-    "predict": "predicting",
-    "train_model": "training",
-    "train_translator": "translator_training",
-    "export": "exporting",
-    "info": "inspecting",
-    "translate": "translating",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _WORKFLOWS:
+    if name not in __all__:
         raise AttributeError(f"module 'cyca' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"cyca.workflows.{_WORKFLOWS[name]}"), name)
+    return getattr(importlib.import_module(f"cyca.api.{name}"), name)

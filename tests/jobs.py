@@ -25,7 +25,8 @@ JOBS = {
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
     [
-        *(f"cyca.workflows.{name}" for name in ("adapting", "augmenting", "evaluating", "exporting", "translating")),
+        *(f"cyca.api.{name}" for name in ("adapt", "augment", "evaluate", "export", "translate")),
+        "cyca.recipes.cycada",
         *("torch._dynamo", "onnxscript", "numba", "hypothesis", "pytest"),
     ]
 )

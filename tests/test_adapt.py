@@ -10,8 +10,8 @@ import timm
 import torch
 from helpers import ROOT, bars, cyca, files, report, same_weights, save, weights, write
 
+from cyca.api import demo
 from cyca.data.drawings import draw_domains, draw_sign
-from cyca.workflows import demo
 
 QUICK = 'batch_size = 16\naugmentations = ["shift", "zoom", "tone", "colour", "texture"]\n'
 

@@ -30,10 +30,10 @@ from layouts import draw, regions
 
 import cyca as api
 from cyca.data.selection import select
-from cyca.data.transforms import FAMILIES
+from cyca.data.transforms import TRANSFORMS
 from cyca.models.checkpoints.format import load_own_model
 
-STYLES = f"augmentations = {[family for family in FAMILIES if family != 'flip']}\n"
+STYLES = f"augmentations = {[family for family in TRANSFORMS if family != 'flip']}\n"
 MADA = "ascent_steps = 2\nautoencoder_steps = 3\n"
 
 
@@ -159,7 +159,7 @@ def test_masks_beside_images_or_in_a_column_follow_their_samples(src):
     draw("img_{0}.png"), draw("mask_{0}.png", regions)
     write("d/pairs.csv", "image,mask\n" + "".join(f"img_{n}.png,mask_{n}.png\n" for n in range(4)))
     augment(None, "out", "--originals", *QUICK, src=src)
-    pairs = {item.path: item.mask for item in select(Path("out" + src[1:])).items}
+    pairs = {item.path: item.mask for item in select(Path("out" + src[1:])).samples}
     assert pairs == {f"out/{mark}img_{n}.png": f"out/{mark}mask_{n}.png" for mark in ("", "aug1_") for n in range(4)}
 
 

@@ -15,9 +15,10 @@ from torch import nn
 import cyca as api
 from cyca.data.dataset import Dataset
 from cyca.data.labels import original_of
-from cyca.data.layout import Item
-from cyca.workflows import adapting, translator_watch
-from cyca.workflows.training import _hold_out
+from cyca.data.layout import Sample
+from cyca.stages import label_target
+from cyca.stages.prepare import hold_out
+from cyca.translation import monitor
 
 QUICK = 'batch_size = 8\naugmentations = ["shift"]\n'
 ADAPT = "adapt", "--src", "src", "--tgt", "tgt", "--out", "m.safetensors"
@@ -116,10 +117,10 @@ def test_fine_tuning_that_helps_is_kept(model):
 @given(st.integers(20, 90), st.integers(0, 3), st.booleans(), st.booleans())
 def test_an_image_and_its_copies_are_never_on_both_sides_of_the_held_out_split(count, copies, originals, fine_tunes):
     marks = [f"aug{copy + 1}_" for copy in range(copies)] + [""] * (originals or not copies)
-    items = [Item("", f"a/{mark}{index}.png") for mark in marks for index in range(count)]
+    items = [Sample("", f"a/{mark}{index}.png") for mark in marks for index in range(count)]
     images = Dataset.holding(torch.zeros(len(items), 1, 1, 1), torch.zeros(len(items), dtype=torch.int64))
-    images.items = items
-    kept, held = ([part.item(n) for n in range(len(part))] for part in _hold_out(images, 0, 1000, fine_tunes))
+    images.samples = items
+    kept, held = ([part.sample_at(n) for n in range(len(part))] for part in hold_out(images, 0, 1000, fine_tunes))
     assert held and not set(map(original_of, kept)) & set(map(original_of, held))
     assert len(kept) + len(marks) * len(held) == len(items)
 
@@ -165,7 +166,7 @@ def test_the_translator_refuses_options_that_it_has_no_use_for():
 
 def test_a_stage_that_fails_is_in_the_summary_and_inherits_the_commands_settings(monkeypatch):
     bars("src", 4), bars("tgt", 4, shifted=True)
-    monkeypatch.setattr(translator_watch, "_translated", lambda generator, x: x * 0)
+    monkeypatch.setattr(monitor, "_translated", lambda generator, x: x * 0)
     config = f"{QUICK}mixed_precision = false\n[source]\nbatch_size = 4\n[translator]\nbatch_size = 2"
     summary = report(*ADAPT, "--recipe", "cycada", "--steps", 8, "--config", write("c.toml", config))
     assert summary["stages"] == {"source": "done", "translator": "failed: the generator is collapsed.", "adapt": "done"}
@@ -178,27 +179,27 @@ def test_a_lost_rank_is_no_failed_stage(monkeypatch):
         raise api.errors.LostRank("gone")
 
     scenes("src", 3), scenes("tgt", 3)
-    adapt = adapting.adapt
-    monkeypatch.setattr(adapting, "gains_from_tutor", lambda bench: True), monkeypatch.setattr(adapting, "adapt", lose)
+    monkeypatch.setattr("cyca.recipes.default.gains_from_default_backbone", lambda context: True)
+    monkeypatch.setattr(label_target, "run_model_recipe", lose)
     with pytest.raises(api.errors.LostRank):
-        adapt("src", "tgt", "m.safetensors", steps=3, config={"augmentations": []})
+        api.adapt("src", "tgt", "m.safetensors", steps=3, config={"augmentations": []})
 
 
 def test_a_failed_generator_does_not_leave_the_overwritten_runs_in_its_place(monkeypatch):
     scenes("src", 3), scenes("tgt", 3, shifted=True)
     config = write("c.toml", 'arch = "light"\nbatch_size = 2\nregions = 0')
     command = "train", "translator", "--src", "src/images", "--tgt", "tgt", "--out", "g", "--config", config
-    monkeypatch.setattr(translator_watch, "_translated", lambda generator, x: x * 0.8)
+    monkeypatch.setattr(monitor, "_translated", lambda generator, x: x * 0.8)
     cyca(*command, "--steps", 2)
     first = Path("g/g_st.safetensors").read_bytes()
-    monkeypatch.setattr(translator_watch, "_translated", lambda generator, x: x * 0)
+    monkeypatch.setattr(monitor, "_translated", lambda generator, x: x * 0)
     cyca(*command, "--steps", 2, "--seed", 1, "--overwrite", status=1)
     assert not files("g") and Path("g.run/previous-g_st.safetensors").read_bytes() == first
 
 
 def test_a_run_inside_the_target_does_not_read_its_own_sheets(monkeypatch):
     scenes("src", 3), scenes("tgt", 3, shifted=True)
-    monkeypatch.setattr(translator_watch, "_translated", lambda generator, x: x * 0.8)
+    monkeypatch.setattr(monitor, "_translated", lambda generator, x: x * 0.8)
     config = write("c.toml", 'arch = "light"\nbatch_size = 2\nregions = 0')
     command = "train", "translator", "--src", "src/images", "--tgt", "tgt/images", "--out", "tgt/images/g"
     assert [report(*command, "--config", config, "--steps", steps)["target_images"] for steps in (2, 4)] == [3, 3]

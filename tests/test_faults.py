@@ -21,8 +21,9 @@ from jobs import JOBS, Job, lay_out, results
 from safetensors.torch import load
 
 import cyca as api
+from cyca.api import demo
+from cyca.engine.run import Run
 from cyca.io.journal import OutputFolder
-from cyca.workflows import demo, runs
 
 
 @pytest.fixture(
@@ -178,9 +179,7 @@ def test_a_live_run_keeps_others_from_its_own_outputs_alone():
     assert len(results()) == 12
 
 
-@pytest.mark.parametrize(
-    ("name", "owner", "method"), [("translate", OutputFolder, "writing"), ("adapt", runs.Run, "begin")]
-)
+@pytest.mark.parametrize(("name", "owner", "method"), [("translate", OutputFolder, "writing"), ("adapt", Run, "begin")])
 def test_a_run_that_is_overtaken_by_one_with_other_settings_replaces_nothing(monkeypatch, name, owner, method):
     lay_out()
     original, theirs = getattr(owner, method), {}

@@ -97,12 +97,13 @@ def test_eval_scores_every_image_where_the_labels_chose_nothing():
 
 
 def test_eval_does_not_score_the_images_that_chose_the_preprocessing(monkeypatch):
-    from cyca.workflows import calibration, evaluating
+    from cyca.tasks.classification import preprocessing_search as search
+    from cyca.tasks.classification import serving
 
     foreign.classifier(*loaded(photos(36), normalisation=((0,) * 3, (1,) * 3)))
-    seen, image_set, answers = {}, calibration.Dataset, evaluating.answers
-    monkeypatch.setattr(calibration, "Dataset", lambda items, *more: image_set(seen.setdefault("chose", items), *more))
-    monkeypatch.setattr(evaluating, "answers", lambda items, *more: answers(seen.setdefault("scored", items), *more))
+    seen, dataset, predict = {}, search.Dataset, serving.predictions
+    monkeypatch.setattr(search, "Dataset", lambda items, *more: dataset(seen.setdefault("chose", items), *more))
+    monkeypatch.setattr(serving, "predictions", lambda items, *more: predict(seen.setdefault("scored", items), *more))
     result = cyca("eval", "--ckpt", "m.pth", "--src", "src", "--size", 32, "--json")
     assert "left out of the score" in result.stderr
     assert records(result)[0].items() >= {"images": 18, "left_out": 18, "accuracy": 1}.items()

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from cyca import CycaError
-from cyca.io.images import Picture, decode, encode, losses_in, read_picture
+from cyca.io.images import Image as Decoded
+from cyca.io.images import decode, encode, losses_in, read_image
 
 
 def translate(*more, **options):
@@ -72,7 +73,7 @@ def test_avif_is_turned_upright(orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
     with Image.open(save("a.avif", exif=exif, quality=100, subsampling="4:4:4")) as image:
-        assert distance(read_picture("a.avif").pixels, np.asarray(ImageOps.exif_transpose(image))) <= 3
+        assert distance(read_image("a.avif").pixels, np.asarray(ImageOps.exif_transpose(image))) <= 3
 
 
 def test_videos_and_animations_are_named_with_the_remedy(network):
@@ -96,14 +97,14 @@ def test_rarer_lossless_formats_round_trip(shape, dtype, kind):
     planes = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, shape, dtype)
     channels = 1 if shape[2] < 3 else 3
     alpha = planes[..., -1:] if shape[2] > channels and kind != "netpbm" else None
-    picture = Picture(planes[..., :channels].copy(), alpha=alpha)
+    picture = Decoded(planes[..., :channels].copy(), alpha=alpha)
     back = decode(encode(picture, kind))
     assert distance(back.planes(), picture.planes()) <= (8 if "four lowest bits" in losses_in(picture, kind) else 0)
 
 
 @given(st.sampled_from(["gif", "avif", "jpeg2000", "jpegxl", "netpbm"]), st.integers(0, 150), st.integers(0, 255))
 def test_a_damaged_byte_in_a_rarer_format_gives_a_picture_or_a_clear_error(kind, position, value):
-    data = bytearray(encode(Picture(photo(8, 8)), kind))
+    data = bytearray(encode(Decoded(photo(8, 8)), kind))
     data[position] = value
     try:
         assert decode(bytes(data)).pixels.shape[2] in (1, 3)
@@ -206,7 +207,7 @@ def test_fewer_bits_in_a_16_bit_file_need_their_range(network, white):
 def test_pillows_pixel_limit_is_not_ours(monkeypatch):
     paths = save("a.jpg"), save("a.webp")
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
-    assert [read_picture(path).pixels.shape for path in paths] == [(24, 32, 3)] * 2 and Image.MAX_IMAGE_PIXELS == 10
+    assert [read_image(path).pixels.shape for path in paths] == [(24, 32, 3)] * 2 and Image.MAX_IMAGE_PIXELS == 10
 
 
 def test_pillow_warns_the_calling_program_of_its_own_files_alone():

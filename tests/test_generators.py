@@ -20,7 +20,7 @@ from cyca.translation.runtime.fused import FusedOps
 from cyca.translation.runtime.kernels import kernels_for, plain
 
 DEVICE = choose_device()
-FAMILIES = {
+TRANSFORMS = {
     "9 blocks": lambda: foreign.resnet(9),
     "6 blocks, grey": lambda: foreign.resnet(6, channels=(1, 1)),
     "grey to colour": lambda: foreign.resnet(channels=(1, 3)),
@@ -40,9 +40,9 @@ def restyle(pixels, *more, ckpt="g.pth", precision="float32"):
     return load(write("b.png", result.stdout_bytes))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", TRANSFORMS)
 def test_family_matches_the_network_that_wrote_it(family, monkeypatch):
-    network = FAMILIES[family]()
+    network = TRANSFORMS[family]()
     torch.save(network.state_dict(), "g.pth")
     pixels = photo(150, 203, channels=1 if "grey" in family else 3)
     expected = foreign.run(network, pixels, {"U-Net 128": 128, "U-Net 256": 256}.get(family[:9], 4))

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from layouts import aperture, binary, coloured, depth, draw, regions, scene, stroke, unrelated
 
 from cyca.data.discovery import pairing
-from cyca.data.labels import copy_name, labelled_items, original_of
-from cyca.data.layout import Item
+from cyca.data.labels import copy_name, labelled_samples, original_of
+from cyca.data.layout import Sample
 from cyca.data.selection import select
 
 PLAN = "train", "model", "--arch", "compact", "--out", "m.safetensors", "--dry-run"
@@ -24,11 +24,11 @@ def read(src="d", **options):
 
 
 def pairs(**options):
-    return {item.path: item.mask for item in read(**options).items}
+    return {item.path: item.mask for item in read(**options).samples}
 
 
 def labels(*splits, src="d"):
-    return {item.relative: item.label for item in labelled_items(read(src, splits=splits), Path(src))}
+    return {item.relative: item.label for item in labelled_samples(read(src, splits=splits), Path(src))}
 
 
 def blank(seed):
@@ -84,8 +84,8 @@ LAYOUTS = {
 def test_images_are_paired_with_their_masks(name):
     images, (masks, *others) = draw(LAYOUTS[name][0]), [draw(*maps) for maps in LAYOUTS[name][1:]]
     assert pairs(splits=["train"]) == dict(zip(images, masks, strict=True))
-    assert {item.path for item in read().companions} == {*masks, *(path for paths in others for path in paths)}
-    assert {item.path for item in read(option="--tgt").items} == set(images)
+    assert {item.path for item in read().sidecars} == {*masks, *(path for paths in others for path in paths)}
+    assert {item.path for item in read(option="--tgt").samples} == set(images)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_masks_of_flat_images_are_not_given_to_photos_of_the_same_names():
 
 def test_a_choice_between_two_sets_of_masks_is_left_to_the_user():
     images, _, tumours = draw("ct/{0}.png"), draw("liver_masks/{0}.png", binary), draw("tumour_masks/{0}.png", binary)
-    assert "--masks d/" in cyca(*PLAN, "--src", "d", status=2).stderr and len(read().companions) == 8
+    assert "--masks d/" in cyca(*PLAN, "--src", "d", status=2).stderr and len(read().sidecars) == 8
     for stated in "d/tumour_masks", "tumour*":
         assert pairs(masks=stated, splits=["train"]) == dict(zip(images, tumours, strict=True))
     for wrong in "nowhere", "d", draw("../e/x{0}y.png", binary, [7])[0].rpartition("/")[0]:
@@ -229,7 +229,7 @@ def test_each_command_takes_its_split_and_the_classes_in_it(pattern):
     for wanted in ["train"], ["val", "test"]:
         expected = {place(wanted[0], name).format(seed): name for name in names for seed in range(2)}
         assert labels(*wanted) == expected
-    assert len(read(option="--tgt", splits=["train"]).items) == 4 and len(read().items) == 12
+    assert len(read(option="--tgt", splits=["train"]).samples) == 4 and len(read().samples) == 12
 
 
 def test_voc_lists_its_splits_and_has_masks_for_some_images():
@@ -241,7 +241,7 @@ def test_voc_lists_its_splits_and_has_masks_for_some_images():
         "Main/val": "0",
     }.items():
         write(f"d/ImageSets/{name}.txt", stems.replace(" ", "\n"))
-    assert report(*PLAN, "--src", "d")["source_images"] == 3 and len(read(splits=["val"]).items) == 2
+    assert report(*PLAN, "--src", "d")["source_images"] == 3 and len(read(splits=["val"]).samples) == 2
     shutil.rmtree("d/ImageSets")
     result = cyca(*PLAN, "--src", "d", "--json")
     assert '"source_images": 5' in result.stdout and "images without masks" in result.stderr
@@ -284,7 +284,7 @@ def test_pairs_are_found_under_any_names_and_depth(above, below, stem, tag):
 
 def test_copies_of_copies_share_their_original():
     names = "cat/1.png", copy_name("cat/1.png", 0), copy_name(copy_name("cat/1.png", 11), 2), "dog/1.png"
-    assert [original_of(Item(f"{n}/{name}", name)) for n, name in enumerate(names)] == [*names[:1] * 3, "dog/1.png"]
+    assert [original_of(Sample(f"{n}/{name}", name)) for n, name in enumerate(names)] == [*names[:1] * 3, "dog/1.png"]
 
 
 def test_an_unknown_segmenter_is_blamed_and_not_the_masks():

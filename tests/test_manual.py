@@ -1,5 +1,6 @@
 """What the manual, --help and the examples tell a user to do."""
 
+import importlib
 import os
 import re
 import shlex
@@ -19,8 +20,10 @@ from jobs import JOBS, lay_out, results
 import cyca as api
 from cyca.augmentation import transform_check
 from cyca.cli import COMMANDS, main
-from cyca.methods import recipes
-from cyca.workflows import runs, translator_watch
+from cyca.config import registry
+from cyca.engine.loop import Budget
+from cyca.engine.run import Run
+from cyca.translation import monitor
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SCRIPTS = Path(sys.executable).parent
@@ -67,12 +70,10 @@ def users_files(tmp_path_factory):
 def test_the_commands_run(name, users_files, backbones, monkeypatch):
     """With a few steps, which are too few for a translator to be sound."""
     shutil.copytree(users_files, ".", dirs_exist_ok=True)
-    begin = runs.Run.begin
-    monkeypatch.setattr(
-        runs.Run, "begin", lambda run, *_: setattr(run, "budget", runs.Budget()) or begin(run, 3, False)
-    )
+    begin = Run.begin
+    monkeypatch.setattr(Run, "begin", lambda run, *_: setattr(run, "budget", Budget()) or begin(run, 3, False))
     monkeypatch.setattr(transform_check, "PROBE_STEPS", 2)
-    monkeypatch.setattr(translator_watch, "fault_of", lambda *_: (None, "is not judged"))
+    monkeypatch.setattr(monitor, "fault_of", lambda *_: (None, "is not judged"))
     assert BLOCKS[name] or name == "demo --help"
     for line in BLOCKS[name]:
         command, given = re.split(r" [|>]", line)[0].partition(" < ")[::2]
@@ -131,11 +132,12 @@ def test_help_imports_nothing_slow():
 
 
 def test_a_new_method_takes_one_file_and_one_recipe(monkeypatch):
-    file, entry = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
-    write("new/entropy.py", file)
-    monkeypatch.setattr(api.methods, "__path__", [*api.methods.__path__, os.path.abspath("new")])
-    for name, recipe in eval(f"{{{entry}}}", vars(recipes)).items():
-        monkeypatch.setitem(recipes.ADAPT_RECIPES["classifier"], name, recipe)
+    method, recipe, entry = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    for name, text in ("methods", method), ("recipes", recipe):
+        package, folder = importlib.import_module(f"cyca.{name}"), write(f"{name}/entropy.py", text).parent
+        monkeypatch.setattr(package, "__path__", [*package.__path__, os.path.abspath(folder)])
+    for name, place in eval(f"dict({entry})").items():
+        monkeypatch.setitem(registry.ADAPT_RECIPES, name, place)
     config = {"batch_size": 8, "entropy": 0.2, "source": {"batch_size": 8}}
     api.adapt(bars("src"), bars("tgt", shifted=True), "m.safetensors", recipe="entropy", steps=60, config=config)
     assert '"entropy"' in Path("m.safetensors.run/log.jsonl").read_text()

@@ -12,8 +12,8 @@ from layouts import COLOURS, binary, coloured, draw, regions
 from PIL import Image
 
 from cyca.data import cityscapes
-from cyca.data.masks import Masks
 from cyca.data.selection import select
+from cyca.tasks.segmentation.masks import Masks
 
 TWO, THREE = [0.75, 0.25], [0.625, 0.25, 0.125]
 NAMES = ["soil", "crop", "weed"]
@@ -26,7 +26,7 @@ def classes_of(make, extension="png", **options):
 
 def interpreted(**options):
     masks = Masks([select(Path("d"))]).interpret(**options).check()
-    return masks.classes, masks.read(masks.items[0])
+    return masks.classes, masks.read(masks.samples[0])
 
 
 def with_speck(make, value):

@@ -17,7 +17,7 @@ from cyca import CycaError
 from cyca.data import cityscapes
 from cyca.data.class_lists import read_class_list
 from cyca.data.discovery.recognition import recognise
-from cyca.data.masks import Masks
+from cyca.tasks.segmentation.masks import Masks
 
 TRUTH = np.repeat([0, 1, 2, 255], 8)[None].repeat(24, 0).astype(np.uint8)
 COLOURS = np.zeros((256, 3), np.uint8)
@@ -41,7 +41,7 @@ def folder(masks, classes=None, name="classes.txt"):
 
 def read(src="d", **options):
     masks = Masks([recognise(Path(src))]).interpret(**options).check()
-    return masks.classes, [masks.read(item) for item in masks.items]
+    return masks.classes, [masks.read(item) for item in masks.samples]
 
 
 def optimised(order):

@@ -13,14 +13,14 @@ from torch import nn
 from torch.nn import functional as F
 
 from cyca.data.dataset import Dataset, turn_in_class
-from cyca.data.transforms import FAMILIES, augment
+from cyca.data.transforms import TRANSFORMS, augment
 from cyca.engine.crop_loader import CropLoader
 from cyca.engine.loaders import Loader
 from cyca.engine.stepper import Stepper
 from cyca.methods.adda import Adda, Adversarial
 from cyca.methods.appearance_losses import blemishes
 from cyca.methods.ascent import Ascent, ascend
-from cyca.methods.cyclegan import CycleGan, Pool, Translation
+from cyca.methods.cyclegan import CycleGan, ImagePool, Translation
 from cyca.methods.head_fitting import fit_head
 from cyca.methods.mada import Mada
 from cyca.methods.mean_teacher import MeanTeacher
@@ -32,8 +32,8 @@ from cyca.models.classifier import Classifier
 from cyca.models.folding import fold_batch_norms
 from cyca.models.generators import GeneratorShape, build_generator
 from cyca.runtime.distributed import Ranks
-from cyca.tasks.classification import Classification
-from cyca.tasks.segmentation import Segmentation
+from cyca.tasks.classification.objective import ClassificationObjective
+from cyca.tasks.segmentation.objective import SegmentationObjective
 
 CPU = Ranks(torch.device("cpu"))
 
@@ -52,7 +52,7 @@ class Fixed:
     def classes_of(self, indices):
         return self.labels[indices]
 
-    def shares_of(self, indices):
+    def frequencies_of(self, indices):
         return None
 
 
@@ -61,7 +61,7 @@ def parts():
     torch.manual_seed(0)
     network = nn.Sequential(nn.Flatten(), nn.Linear(64, 7), nn.Tanh(), nn.Linear(7, 5), nn.Tanh(), nn.Linear(5, 3))
     model = Classifier(network, Preprocessing(size=(8, 8), mean=(0,), std=(1,)))
-    return model, *(Loader(Fixed(seed), model, Classification(), (), mixed=False) for seed in (0, 1))
+    return model, *(Loader(Fixed(seed), model, ClassificationObjective(), (), mixed=False) for seed in (0, 1))
 
 
 def run_steps(method, count=2, progress=0.25):
@@ -91,7 +91,7 @@ def test_supervised_step(parts):
         heads.append(twin[5].weight.detach().clone())
     assert_same(model.network, twin)
     assert losses["task"] == pytest.approx(loss.item())
-    torch.testing.assert_close(method.average.network.network[5].weight, 0.1 * heads[0] + 0.9 * heads[1])
+    torch.testing.assert_close(method.ema.network.network[5].weight, 0.1 * heads[0] + 0.9 * heads[1])
 
 
 def discriminator_loss(d_source, d_target):
@@ -124,7 +124,7 @@ def test_adda_step(parts, sharing, loss, reads):
         discriminator_widths=(6,),
     )
     method = Adda(model, source, target, settings)
-    critic = copy.deepcopy(method.adversary.network)
+    critic = copy.deepcopy(method.discriminator.network)
     losses = run_steps(method)
 
     encoder_optimiser = torch.optim.Adam((ours if sharing == "tied" else ours[:5]).parameters(), 0.01, (0.5, 0.999))
@@ -147,7 +147,7 @@ def test_adda_step(parts, sharing, loss, reads):
     assert losses["alignment"] == pytest.approx(alignment.item(), abs=1e-5)
     assert_same(model.network, ours)
     assert_same(method.source_model.network, theirs)
-    assert_same(method.adversary.network, critic)
+    assert_same(method.discriminator.network, critic)
 
 
 def test_self_training_step(parts):
@@ -159,7 +159,7 @@ def test_self_training_step(parts):
     threshold = twin(xt).softmax(1).amax(1).median().item() - 1e-3
     settings = SelfTraining.Settings(learning_rate=0.01, weight_decay=0, smoothing=0, confidence=threshold)
     method = SelfTraining(model, source, target, settings)
-    critic = copy.deepcopy(method.adversary.network)
+    critic = copy.deepcopy(method.discriminator.network)
     losses = run_steps(method)
 
     confidence, guesses = twin(xt).detach().softmax(1).max(1)
@@ -208,10 +208,10 @@ def test_fitted_head_follows_shifted_clusters(counts):
 @pytest.mark.parametrize(("gate", "moves"), [(0.1, True), (0.99, False)])
 def test_gate_stops_the_encoder_but_not_the_discriminator(parts, gate, moves):
     method = Adda(*parts, Adversarial(gate=gate))
-    encoder, critic = (copy.deepcopy(layer.weight) for layer in (parts[0].network[1], method.adversary.network[0]))
+    encoder, critic = (copy.deepcopy(layer.weight) for layer in (parts[0].network[1], method.discriminator.network[0]))
     run_steps(method)
     assert torch.equal(parts[0].network[1].weight, encoder) != moves
-    assert not torch.equal(method.adversary.network[0].weight, critic)
+    assert not torch.equal(method.discriminator.network[0].weight, critic)
 
 
 @pytest.mark.parametrize(
@@ -243,7 +243,7 @@ def test_any_network_splits_and_folds_without_changing_its_answer(build):
 
 
 @given(
-    st.sets(st.sampled_from(FAMILIES)),
+    st.sets(st.sampled_from(TRANSFORMS)),
     st.sampled_from([1, 3]),
     st.integers(1, 5),
     st.integers(8, 20),
@@ -269,9 +269,9 @@ def test_segmentation_loss_weighs_classes_and_never_blends_ids():
     weights = torch.tensor([((labels == c).float().mean() + 1e-3) ** -0.5 for c in range(3)])
     expected = F.cross_entropy(logits, labels.long(), weights, ignore_index=255)
     larger = labels.repeat_interleave(3, 1).repeat_interleave(3, 2)
-    torch.testing.assert_close(Segmentation().loss(logits, larger, balance=0.5), expected)
-    assert Segmentation().loss(logits, torch.full_like(labels, 255)) == 0
-    assert set(Segmentation().follow(labels, torch.rand(2, 9, 9, 2) * 2 - 1).unique().tolist()) <= {0, 2, 255}
+    torch.testing.assert_close(SegmentationObjective().loss(logits, larger, balance=0.5), expected)
+    assert SegmentationObjective().loss(logits, torch.full_like(labels, 255)) == 0
+    assert set(SegmentationObjective().follow(labels, torch.rand(2, 9, 9, 2) * 2 - 1).unique().tolist()) <= {0, 2, 255}
 
 
 class PerPixel(Classifier):
@@ -286,7 +286,7 @@ class PerPixel(Classifier):
 def test_mean_teacher_step():
     torch.manual_seed(0)
     model = PerPixel(nn.Conv2d(1, 3, 3, padding=1), Preprocessing(size=(8, 8), mean=(0,), std=(1,)))
-    source, target = (Loader(Fixed(seed), model, Segmentation(), (), mixed=False) for seed in (0, 1))
+    source, target = (Loader(Fixed(seed), model, SegmentationObjective(), (), mixed=False) for seed in (0, 1))
     xs, xt = source.images.x, target.images.x
     ys = source.images.labels = torch.where(xs[:, 0] < 0.2, 255, (xs[:, 0] * 6).long()).byte()
     source.images.classes_of = lambda indices: indices % 3
@@ -326,7 +326,7 @@ def test_cycle_gan_step(weights):
     labeler = nn.Sequential(nn.Flatten(), nn.Linear(768, 4)).requires_grad_(False) if "semantic" in weights else None
     settings = Translation(critic_width=2, pool=0, **weights)
     method = CycleGan(generators, loaders, settings, labeler, 1, CPU.device)
-    (g_st, g_ts), (d_t, d_s) = twins = copy.deepcopy(method.generators), copy.deepcopy(method.critics)
+    (g_st, g_ts), (d_t, d_s) = twins = copy.deepcopy(method.generators), copy.deepcopy(method.discriminators)
     losses = run_steps(method, 1)
 
     xs, xt = (loader.pixels * 2 - 1 for loader in loaders)
@@ -341,7 +341,7 @@ def test_cycle_gan_step(weights):
     pairs = (d_t, xt, fake_t), (d_s, xs, fake_s)
     verdict = sum(((d(real) - 1).square().mean() + d(fake.detach()).square().mean()) / 2 for d, real, fake in pairs)
     assert losses["discriminator"] == pytest.approx(verdict.item(), rel=1e-4)
-    for total, twin, ours in zip((loss, verdict), twins, (method.generators, method.critics), strict=True):
+    for total, twin, ours in zip((loss, verdict), twins, (method.generators, method.discriminators), strict=True):
         names, before = zip(
             *((name, one) for name, one in twin.named_parameters() if name.endswith("weight")), strict=True
         )
@@ -354,7 +354,7 @@ def test_cycle_gan_step(weights):
 
 def test_pool_fills_and_then_swaps_half():
     torch.manual_seed(0)
-    pool, returned = Pool(10, torch.zeros(1), torch.zeros(1).byte()), []
+    pool, returned = ImagePool(10, torch.zeros(1), torch.zeros(1).byte()), []
     for batch in torch.arange(200.0).view(-1, 2, 1):
         images, maps = pool(batch, batch.byte())
         assert images.equal(maps.float())
@@ -379,7 +379,7 @@ def test_ascent_follows_the_objective_whatever_the_batch(relaxation):
         x = (x + 7 * torch.autograd.grad(objective, x)[0]).clamp(0, 1)
     assert (x - start).abs().max() > 1e-3
     for count in 32, 1:
-        found = ascend(start[:count], labels[:count], model, Classification(), settings, autoencoder)
+        found = ascend(start[:count], labels[:count], model, ClassificationObjective(), settings, autoencoder)
         torch.testing.assert_close(found, x[:count], atol=1e-5, rtol=0)
 
 

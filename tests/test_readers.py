@@ -17,12 +17,14 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import cyca as api
+from cyca.api.options import make_request
+from cyca.config.registry import MODEL_RECIPES
+from cyca.config.schema import General
 from cyca.data.discovery.recognition import recognise
 from cyca.io.csv_escape import as_text, from_text
 from cyca.methods.supervised import Supervision
 from cyca.models.checkpoints.format import load_generator, load_own_model
 from cyca.models.small import SMALL_NETWORKS
-from cyca.workflows.plans import General, make_plan
 
 SAMPLES = [ROOT / "tests/formats" / name for name in ("generator-v1", "light-v1", "segmenter-v1", "run-v1/m")]
 WORDS = [
@@ -176,8 +178,8 @@ def test_any_table_stays_inside_the_output_or_is_refused(text, name):
     except api.CycaError as error:
         assert name in str(error)
     else:
-        assert all(os.path.normpath(f"/out/{item.relative}").startswith("/out/") for item in layout.items)
-        assert not any(os.path.isabs(item.relative) for item in layout.items)
+        assert all(os.path.normpath(f"/out/{item.relative}").startswith("/out/") for item in layout.samples)
+        assert not any(os.path.isabs(item.relative) for item in layout.samples)
 
 
 @given(st.sampled_from(",;\t"), st.sampled_from(["\n", "\r\n"]), st.booleans(), st.booleans(), st.booleans(), st.data())
@@ -187,7 +189,7 @@ def test_a_table_reads_alike_however_it_is_saved(delimiter, ending, marked, titl
     rows.insert(data.draw(st.integers(0, 4)), data.draw(st.sampled_from([[], ["", ""]])))
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter, lineterminator=ending).writerows([["My pets"]] * titled + rows)
-    items = recognise(write("t.csv", "\ufeff" * marked + text.getvalue())).items
+    items = recognise(write("t.csv", "\ufeff" * marked + text.getvalue())).samples
     assert {item.relative: item.label for item in items} == {"a b.png": "tabby, grey", "sub/c.jpg": "dog", "d.png": "é"}
 
 
@@ -224,9 +226,9 @@ LITERALS = st.sampled_from(
 @example("a" + ".a" * 5000 + " = 1")
 def test_any_config_is_checked_or_refused(text):
     with contextlib.suppress(api.CycaError):
-        plan = make_plan("m.safetensors", {"config": write("c.toml", text)}, ["default", "plain"])
-        assert plan.settings(Supervision, {}, plan.source | plan.method, 2).batch_size >= 2
-        json.dumps(plan.identity("train model"), allow_nan=False)
+        request = make_request("m.safetensors", {"config": write("c.toml", text)}, MODEL_RECIPES)
+        assert request.settings(Supervision, {}, request.config.source | request.config.method, 2).batch_size >= 2
+        json.dumps(request.identity("train model"), allow_nan=False)
 
 
 def test_a_setting_that_is_given_twice_is_refused():

@@ -16,10 +16,9 @@ from PIL import Image
 
 from cyca.data import dataset
 from cyca.engine import loaders
-from cyca.models import windows
 from cyca.models.base import Preprocessing
 from cyca.models.checkpoints.format import load_own_model
-from cyca.workflows.adapting import adapt as adapt_function
+from cyca.tasks.segmentation import windows
 
 QUICK = 'augmentations = ["zoom", "flip", "tone"]\nbatch_size = 4\n'
 
@@ -203,18 +202,19 @@ def test_classes_that_differ_by_colour_alone_keep_their_colours():
     assert "blur" in used and "texture" not in used
 
 
-@pytest.mark.parametrize("tutor_is_good", [True, False])
-def test_a_tutor_labels_the_target_only_if_it_knows_the_source_better(trained, tutor_is_good, monkeypatch):
+@pytest.mark.parametrize("teacher_is_good", [True, False])
+def test_a_teacher_labels_the_target_only_if_it_knows_the_source_better(trained, teacher_is_good, monkeypatch):
     scenes("src"), scenes("tgt", seed=1)
-    train("--arch", "resnet10t", "--size", "64", config=QUICK + "pretrained = false", steps=2 if tutor_is_good else 40)
+    train(
+        "--arch", "resnet10t", "--size", "64", config=QUICK + "pretrained = false", steps=2 if teacher_is_good else 40
+    )
     train(out="poor.safetensors", steps=1)
-    monkeypatch.setattr("cyca.workflows.tutoring.LEAST_STEPS", 1)
-    tutor = trained if tutor_is_good else "poor.safetensors"
-    monkeypatch.setattr("cyca.workflows.adapting.adapt", lambda src, tgt, out, **options: shutil.copy(tutor, out))
-    monkeypatch.setattr("cyca.adapt", adapt_function, raising=False)
-    summary = adapt("m.safetensors", steps=80 if tutor_is_good else 3)
-    assert ("tutor" in summary) == tutor_is_good
-    assert not tutor_is_good or miou("a.safetensors", "tgt") > miou("m.safetensors", "tgt") + 0.2
+    monkeypatch.setattr("cyca.stages.label_target.LEAST_STEPS", 1)
+    teacher = trained if teacher_is_good else "poor.safetensors"
+    monkeypatch.setattr("cyca.stages.label_target.LabelTarget._adapted", lambda *_: Path(teacher))
+    summary = adapt("m.safetensors", steps=80 if teacher_is_good else 3)
+    assert ("tutor" in summary) == teacher_is_good
+    assert not teacher_is_good or miou("a.safetensors", "tgt") > miou("m.safetensors", "tgt") + 0.2
 
 
 def test_mixing_up_tasks_is_explained(trained):

@@ -9,7 +9,7 @@ from helpers import ROOT, cyca
 
 from cyca.engine import loop
 from cyca.models.generators import GeneratorShape
-from cyca.workflows import translator_watch
+from cyca.translation import monitor
 
 FORMATS = ROOT / "tests/formats"
 RUNS = json.loads((FORMATS / "runs-v1/runs.json").read_text())
@@ -23,7 +23,7 @@ def stored(in_empty_folder, monkeypatch):
         shutil.copy(FORMATS / f"{file}.safetensors", f"{name}.safetensors")
     validate = GeneratorShape.model_validate
     monkeypatch.setattr(GeneratorShape, "model_validate", lambda fields: validate(fields | {"width": 2}))
-    monkeypatch.setattr(translator_watch, "fault_of", lambda *_: (None, "is not judged"))
+    monkeypatch.setattr(monitor, "fault_of", lambda *_: (None, "is not judged"))
     monkeypatch.setattr(loop, "SECONDS_BETWEEN_SAVES", 0)
 
 

@@ -41,7 +41,7 @@ def test_labels_are_found_among_other_columns(network, name, header, row, classe
     src = table(name, header, row)
     translate(src, "--format", "jpg")
     assert report("info", src)["classes"] == report("info", f"out/{name}")["classes"] == (classes or PETS)
-    assert {item.path for item in select(src).items} == {f"d/train/scan{n}.png" for n in range(4)}
+    assert {item.path for item in select(src).samples} == {f"d/train/scan{n}.png" for n in range(4)}
 
 
 @pytest.mark.parametrize("name", ["metadata.csv", "labels.csv"])
@@ -65,7 +65,7 @@ def test_captions_boxes_and_outdated_tables_do_not_override_class_folders():
     table("labels.csv", "id,label", "{0}.png,{1}")
     write("d/boxes.csv", "filename,class\n" + "".join(f"{n}.png,ear\n{n}.png,paw\n" for n in range(4)))
     for _ in range(2):
-        assert [item.label for item in select(Path("d")).items] == ["cat", "cat", "dog", "dog"]
+        assert [item.label for item in select(Path("d")).samples] == ["cat", "cat", "dog", "dog"]
         table("metadata.csv", "file_name,text", "{0}.png,a {1}")
 
 
@@ -93,7 +93,7 @@ def test_a_split_column_is_honoured_and_is_no_label():
     rows = [f"{n}.png,{'Train' if n < 4 else 'valid'}" for n in range(6)]
     assert "t.csv has no label" in cyca(*PLAN, write("d/t.csv", "\n".join(["path,split", *rows])), status=1).stderr
     write("d/t.csv", "\n".join(["path,use,kind", *(f"{row},{n % 2}" for n, row in enumerate(rows))]))
-    assert report(*PLAN, "d/t.csv")["source_images"] == 4 and len(select(Path("d/t.csv"), splits=["val"]).items) == 2
+    assert report(*PLAN, "d/t.csv")["source_images"] == 4 and len(select(Path("d/t.csv"), splits=["val"]).samples) == 2
 
 
 def test_whole_and_decimal_labels_are_one_class():
@@ -121,5 +121,5 @@ def test_broken_metadata_stops_only_what_needs_its_labels():
     write("d/metadata.csv", "camera,lens\nA,B\n")
     assert report(*PLAN, "d")["classes"] == 2
     write("d/metadata.csv", "file_name,label\ncat/0.png,é".encode("latin-1"))
-    assert "metadata.csv is not UTF-8" in cyca(*PLAN, "d", status=2).stderr and len(select(Path("d")).items) == 4
+    assert "metadata.csv is not UTF-8" in cyca(*PLAN, "d", status=2).stderr and len(select(Path("d")).samples) == 4
     assert report(*PLAN, "d", "--exclude", "metadata.csv")["classes"] == 2

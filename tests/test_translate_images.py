@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageOps
 
 from cyca import CycaError
-from cyca.io.images import Picture, decode, encode, read_picture
+from cyca.io.images import Image as Decoded
+from cyca.io.images import decode, encode, read_image
 
 
 def translate(*more, ckpt="g.pth", **options):
@@ -209,7 +210,7 @@ def test_interlaced_png():
         b"\x89PNG\r\n\x1a\n"
         + b"".join(struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks),
     )
-    assert distance(read_picture("a.png").pixels, pixels) == 0
+    assert distance(read_image("a.png").pixels, pixels) == 0
 
 
 @given(
@@ -222,14 +223,14 @@ def test_interlaced_png():
 )
 def test_lossless_formats_round_trip(height, width, channels, has_alpha, dtype, kind):
     planes = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, (height, width, channels + 1), dtype)
-    picture = Picture(planes[..., :-1].copy(), alpha=planes[..., -1:] if has_alpha else None)
+    picture = Decoded(planes[..., :-1].copy(), alpha=planes[..., -1:] if has_alpha else None)
     back = decode(encode(picture, kind))
     assert np.array_equal(back.pixels, picture.pixels) and np.array_equal(back.alpha, picture.alpha)
 
 
 @given(st.sampled_from(["png", "jpeg", "tiff", "webp", "bmp"]), st.integers(0, 150), st.integers(0, 255))
 def test_a_damaged_byte_gives_a_picture_or_a_clear_error(kind, position, value):
-    data = bytearray(encode(Picture(photo()), kind))
+    data = bytearray(encode(Decoded(photo()), kind))
     data[position] = value
     try:
         assert decode(bytes(data)).pixels.shape[2] in (1, 3)

@@ -29,8 +29,8 @@ from helpers import (
 
 from cyca.models.checkpoints.format import GeneratorCard, GeneratorCheckpoint
 from cyca.models.generators import GeneratorShape, build_generator
+from cyca.translation import monitor
 from cyca.translation.checks import fault_of
-from cyca.workflows import translator_watch
 
 QUICK = "batch_size = 4\ncritic_width = 8\nregions = 0\ncrop = 32\n"
 
@@ -83,7 +83,7 @@ def test_case_13_blobs_take_the_tint_and_keep_their_polarity(side, network):
 )
 def test_a_generator_that_went_wrong_is_no_success(fault, change, monkeypatch):
     blobs("src", (30, 30, 30)), blobs("tgt", (150, 30, 40), seed=1)
-    monkeypatch.setattr(translator_watch, "_translated", lambda generator, x: change(x))
+    monkeypatch.setattr(monitor, "_translated", lambda generator, x: change(x))
     for _ in range(2):  # nor when the command is run again
         assert report(*command(steps=2), status=1)["faults"]["g_st.safetensors"] == fault
     assert Path("g/g_st.safetensors").exists() == (fault == "unchanged")
@@ -99,7 +99,7 @@ def test_stopping_leaves_generators_and_a_rerun_ends_as_an_unbroken_one(monkeypa
     blobs("src", (30, 30, 30), side=72), blobs("tgt", (150, 30, 40), side=72, seed=1)
     config = QUICK + "pool = 6"
     cyca(*command("--device", "cpu", out="whole", steps=12, config=config))
-    saved = translator_watch.Watcher.saved
+    saved = monitor.Monitor.saved
 
     def interrupt(watcher, position):
         saved(watcher, position)
@@ -108,7 +108,7 @@ def test_stopping_leaves_generators_and_a_rerun_ends_as_an_unbroken_one(monkeypa
 
     with monkeypatch.context() as patch:
         patch.setattr("cyca.engine.loop.SECONDS_BETWEEN_SAVES", 0)
-        patch.setattr(translator_watch.Watcher, "saved", interrupt)
+        patch.setattr(monitor.Monitor, "saved", interrupt)
         cyca(*command("--device", "cpu", steps=12, config=config), status=130)
     assert report("info", "g/g_st.safetensors")["recipe"]["steps"] == 7
     assert "Still training" in Path("g.run/report.html").read_text()

@@ -8,7 +8,7 @@ import torch
 
 from cyca.errors import CycaError
 from cyca.io.files import write_whole
-from cyca.io.images import read_picture
+from cyca.io.images import read_image
 from cyca.io.journal import OutputFolder
 from cyca.models.checkpoints.format import ModelCard
 from cyca.reports.translation import as_png, sheet
@@ -39,7 +39,7 @@ def _draw_sheet(outputs: OutputFolder, made: dict[str, dict[str, object]], card:
     shown = whole[:: -(-len(whole) // SHEET_SOURCES)] if whole else []
     try:
         rows = [
-            [card.preprocessing.to_unit(torch.from_numpy(read_picture(path).pixels)[None]) for path in row]
+            [card.preprocessing.to_unit(torch.from_numpy(read_image(path).pixels)[None]) for path in row]
             for row in zip(*shown, strict=False)
         ]
     except CycaError:  # a source that has gone bad since, and has been reported

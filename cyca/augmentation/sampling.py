@@ -1,4 +1,4 @@
-"""Making the files of `augment`: random styles, then ascent, at each image's own size."""
+"""Making the files of `augment`: random transforms, then ascent, at each image's own size."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -8,16 +8,16 @@ from torch import Tensor
 
 from cyca.data.rng import PerSampleRng
 from cyca.data.transforms import augment
+from cyca.engine.objective import Objective
 from cyca.io.pixels import resize_image
 from cyca.methods.ascent import Ascent, ascend
 from cyca.models.autoencoders import AutoEncoder
 from cyca.models.base import TaskModel
 from cyca.models.decoder import resized
 from cyca.runtime.devices import mixed_precision
-from cyca.tasks.base import Task
 
 # There are few copies, and the originals are trained on too. So nearly every copy is repainted, and few are hidden.
-SHARES = {"backdrop": 0.7, "texture": 0.9, "clutter": 0.7, "blur": 0.5, "stroke": 0.4, "cutout": 0.1}
+CHANCES = {"backdrop": 0.7, "texture": 0.9, "clutter": 0.7, "blur": 0.5, "stroke": 0.4, "cutout": 0.1}
 
 
 @dataclass
@@ -25,25 +25,25 @@ class Sampler:
     """Each row of a batch comes out as it would beside any other rows."""
 
     model: TaskModel
-    task: Task
+    objective: Objective
     settings: Ascent
-    families: Collection[str]
+    transforms: Collection[str]
     strength: float
     bank: Tensor
-    autoencoders: Sequence[AutoEncoder]  # one for each copy, or none
+    autoencoders: list[AutoEncoder]  # one for each copy, or none
     mixed: bool
 
     @torch.no_grad()
     def __call__(self, x: Tensor, labels: Tensor, seeds: Sequence[int], copy: int) -> Tensor:
-        if self.families:
-            x = augment(x, self.families, self.strength, rng=PerSampleRng(seeds, self.bank), shares=SHARES)[0]
+        if self.transforms:
+            x = augment(x, self.transforms, self.strength, rng=PerSampleRng(seeds, self.bank), shares=CHANCES)[0]
         size = self.model.preprocessing.size
         # A large image climbs at the network's size, since that is all that the network can see of it.
         fits = x.shape[2] * x.shape[3] <= size[0] * size[1] and not self.model.takes_crops
         small = x if fits else resize_image(x, x.shape[1], size)
         with mixed_precision(x.device, self.mixed):
             autoencoder = self.autoencoders[copy] if self.autoencoders else None
-            climbed = ascend(small, labels, self.model, self.task, self.settings, autoencoder)
+            climbed = ascend(small, labels, self.model, self.objective, self.settings, autoencoder)
         return (climbed if fits else x + resized(climbed - small, x.shape[2:])).clamp(0, 1)
 
     @torch.no_grad()
@@ -51,4 +51,4 @@ class Sampler:
         preprocessing = self.model.preprocessing
         with mixed_precision(x.device, self.mixed):
             logits = self.model(resize_image(x, preprocessing.channels, preprocessing.size))
-        return self.task.each_loss(logits.float(), labels)
+        return self.objective.each_loss(logits.float(), labels)

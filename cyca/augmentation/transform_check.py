@@ -18,51 +18,63 @@ from cyca.methods.supervised import Supervised, Supervision
 from cyca.models.base import TaskModel
 from cyca.runtime.devices import mixed_precision, seconds_of
 from cyca.runtime.distributed import Ranks
-from cyca.tasks.classification import Classification
+from cyca.tasks.classification.objective import ClassificationObjective
+from cyca.tasks.training import Probe
 
 PROBE_STEPS = 200
 PROBE_FRACTION = 0.6  # of the time for the check
 MOST_CLASSES, LEAST_PER_CLASS = 40, 4
 RETRIED_PAIRS, RETRIED_IMAGES = 3, 24  # images of each class
 APART = 0.7  # the separation from which two classes count as told apart
-LEAST_KEPT, LEAST_KEPT_BY_FLIPS = 0.62, 0.7  # of that separation, for a family to pass
+LEAST_KEPT, LEAST_KEPT_BY_FLIPS = 0.62, 0.7  # of that separation, for a transform to pass
 
-type Trial = Callable[[str], Tensor]  # for a family and each two classes, the fraction of their separation that is kept
+type Trial = Callable[
+    [str], Tensor
+]  # for a transform and each two classes, the fraction of their separation that is kept
 
 
-class _OneFamilyEach(Loader):
-    """Half of a batch stays clean and each other image gets one family, so that no family can spoil the rest."""
+class _OneTransformEach(Loader):
+    """Half of a batch stays clean and each other image gets one transform, so that no transform can spoil the rest."""
 
     def prepare(self, x: Tensor, labels: Tensor, view: View) -> tuple[Tensor, Tensor]:
         x = super().prepare(x, labels, "clean")[0]
         if view == "clean":
             return x, labels
         changed, clean = x.tensor_split(2)
-        parts = zip(changed.tensor_split(len(self.families)), self.families, strict=True)
-        views = [augment(part, [family], always=True)[0] for part, family in parts if len(part)]
+        parts = zip(changed.tensor_split(len(self.transforms)), self.transforms, strict=True)
+        views = [augment(part, [transform], always=True)[0] for part, transform in parts if len(part)]
         return torch.cat([*views, clean]), labels
 
 
-def safe_families(
+def checked_transforms(
+    probe: Probe, seed: int, leaves_out: Sequence[str] = (), seconds: float | None = None
+) -> list[str]:
+    tried = [transform for transform in probe.transforms if transform not in leaves_out]
+    return [*probe.granted, *safe_transforms(probe.images, probe.model, probe.is_trained, seed, tried, seconds)]
+
+
+def safe_transforms(
     images: Dataset,
     probe: TaskModel,
     pretrained: bool,
     seed: int,
-    families: Sequence[str],
+    transforms: Sequence[str],
     seconds: float | None = None,
 ) -> list[str]:
-    """The families under which every two classes that `probe` tells apart stay apart.
+    """The transforms under which every two classes that `probe` tells apart stay apart.
 
     A pretrained probe is used as it is. Any other is first trained on the changed images too: otherwise a change that
     is merely new to it would look like one that destroys a class. Flips are not trained on, because a mirrored sign
-    can be learnt and still never occur. Families that there are no `seconds` left to try are left out.
+    can be learnt and still never occur. Transforms that there are no `seconds` left to try are left out.
     """
     deadline = time.monotonic() + (math.inf if seconds is None else seconds)
     torch.manual_seed(seed_of(seed, "augmentation check"))
     order = images.spread(len(images))
     # A trained probe must be judged on other images, or it would know them by heart under any change.
     held = len(images) if pretrained else min(len(images) // 3, 4000)
-    loader = _OneFamilyEach(images.part(order[held:]), probe, Classification(), [f for f in families if f != "flip"])
+    loader = _OneTransformEach(
+        images.part(order[held:]), probe, ClassificationObjective(), [f for f in transforms if f != "flip"]
+    )
     if not held:
         return []
     if not pretrained:
@@ -76,11 +88,11 @@ def safe_families(
     if seconds is not None:
         some = as_unit(images.take(judged[:LEAST_PER_CLASS])[0]).to(loader.device)
         each = seconds_of(lambda: features(some)) / len(some)
-        count = min(count, int((deadline - time.monotonic()) / each / (len(families) + 1)))
+        count = min(count, int((deadline - time.monotonic()) / each / (len(transforms) + 1)))
         count = max(count, LEAST_PER_CLASS * len(present[:MOST_CLASSES].unique()))
         if time.monotonic() + 2 * count * each > deadline:
             return []
-    timely = itertools.takewhile(lambda _: time.monotonic() < deadline, families)
+    timely = itertools.takewhile(lambda _: time.monotonic() < deadline, transforms)
     return _passing(timely, functools.partial(_trial, images, features, loader.device), images, judged, count)
 
 
@@ -97,20 +109,20 @@ def _trial(images: Dataset, features: Callable[[Tensor], Tensor], device: torch.
     clean = features(x := as_unit(x))
     before = _separation(clean, clean, labels)
 
-    def kept(family: str) -> Tensor:
-        changed = x.flip(3) if family == "flip" else augment(x, [family], always=True)[0]
+    def kept(transform: str) -> Tensor:
+        changed = x.flip(3) if transform == "flip" else augment(x, [transform], always=True)[0]
         return torch.where(before > APART, _separation(features(changed), clean, labels) / before, torch.inf).cpu()
 
     return kept
 
 
 def _passing(
-    families: Iterable[str], trial: Callable[[Tensor], Trial], images: Dataset, judged: Tensor, count: int
+    transforms: Iterable[str], trial: Callable[[Tensor], Trial], images: Dataset, judged: Tensor, count: int
 ) -> list[str]:
-    """Each family is tried on the first `count` of the `judged` images."""
+    """Each transform is tried on the first `count` of the `judged` images."""
     first, classes, safe = trial(judged[:count]), images.classes_of(judged[:count]).unique(), []
-    for family in families:
-        kept, least = first(family), LEAST_KEPT_BY_FLIPS if family == "flip" else LEAST_KEPT
+    for transform in transforms:
+        kept, least = first(transform), LEAST_KEPT_BY_FLIPS if transform == "flip" else LEAST_KEPT
         if kept.isinf().all():  # too few images, or too hard a task, to tell
             return []
         # Among hundreds of pairs with a few images each, some fail by chance. The worst are tried again on more.
@@ -118,9 +130,9 @@ def _passing(
             worst = kept.flatten().topk(RETRIED_PAIRS, largest=False).indices
             suspects = classes[torch.cat([worst // len(classes), worst % len(classes)])]
             theirs = judged[torch.isin(images.classes_of(judged), suspects)]
-            again = trial(theirs[: RETRIED_IMAGES * len(suspects.unique())])(family)
+            again = trial(theirs[: RETRIED_IMAGES * len(suspects.unique())])(transform)
             kept = kept if again.isinf().all() else again
-        safe += [family] * bool(kept.min() >= least)
+        safe += [transform] * bool(kept.min() >= least)
     return safe
 
 

@@ -55,4 +55,4 @@ COMMANDS = {**main.commands, **training.train.commands}
 for _command in COMMANDS.values():
     for _parameter in _command.params:
         if any(word in (_parameter.metavar or "") for word in ("PATH", "FILE", "DIR")):
-            _parameter.type = click.Path(readable=False)  # for completion; the workflows do the checking
+            _parameter.type = click.Path(readable=False)  # for completion; the API does the checking

@@ -21,7 +21,7 @@ from cyca.cli.shell import (
     selection_options,
     windows_option,
 )
-from cyca.config.options import SUFFIXES
+from cyca.config.registry import FORMATS
 
 resizing_options = options(
     click.option(
@@ -38,7 +38,7 @@ resizing_options = options(
 @click.option("--src", metavar="PATH|-", help="A folder, a list or CSV, one image, or - for standard input.")
 @click.option("--ckpt", metavar="FILE", required=True, help="A cyca, CycleGAN, pix2pix or CUT generator.")
 @click.option("--out", metavar="PATH|-", help="Where to write.  [default: <src>-translated]")
-@click.option("--format", metavar="NAME", help=f"{', '.join(SUFFIXES)}.  [default: each input's]")
+@click.option("--format", metavar="NAME", help=f"{', '.join(FORMATS)}.  [default: each input's]")
 @click.option(
     "--tile", type=int, metavar="PIXELS", help="Work on about PIXELS x PIXELS at a time.  [default: as needed]"
 )

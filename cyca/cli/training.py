@@ -20,7 +20,7 @@ from cyca.cli.shell import (
     record_printer,
     subset_options,
 )
-from cyca.methods.recipes import ADAPT_RECIPES, AUGMENT_RECIPES, MODEL_RECIPES, TRANSLATOR_RECIPES, names_in
+from cyca.config.registry import ADAPT_RECIPES, AUGMENT_RECIPES, MODEL_RECIPES, TRANSLATOR_RECIPES
 
 source_option = click.option(
     "--src",
@@ -42,7 +42,9 @@ run_options = options(
     masks_option,
     exclude_option,
     devices_option,
-    click.option("--dry-run", is_flag=True, help="Check the inputs and print every setting, but do not train."),
+    click.option(
+        "--dry-run", is_flag=True, help="Check the inputs and print the stages and settings, but do not train."
+    ),
     click.option("--tensorboard", is_flag=True, help="Also log for TensorBoard, in <out>.run/."),
 )
 training_options = options(
@@ -74,7 +76,7 @@ def train() -> None:
 @source_option
 @click.option(
     "--recipe",
-    type=choice(names_in(MODEL_RECIPES)),
+    type=choice(MODEL_RECIPES),
     help="plain has no augmentation, and mada is the M-ADA paper.  [default: default]",
 )
 @click.option("--ckpt", metavar="FILE", help="Start from this model.")
@@ -124,7 +126,7 @@ def translator(as_json: bool, **arguments: Any) -> bool:
 @source_option
 @click.option("--tgt", metavar="PATH", required=True, help="The new images. Their labels, if any, are never read.")
 @click.option("--ckpt", metavar="FILE", help="The model to adapt: cyca's or your own.  [default: train one first]")
-@click.option("--recipe", type=choice(names_in(ADAPT_RECIPES)), help="The others are the papers'.  [default: default]")
+@click.option("--recipe", type=choice(ADAPT_RECIPES), help="The others are the papers'.  [default: default]")
 @training_options
 @common
 def adapt(as_json: bool, **arguments: Any) -> None:

@@ -1,1 +1,1 @@
-"""The types of options and settings. Nothing here imports PyTorch."""
+"""Options, settings, profiles and registries. Nothing here imports PyTorch."""

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from cyca.config.registry import FORMAT_OF_SUFFIX, FORMATS
 from cyca.errors import UsageError
 
 PathLike = str | os.PathLike[str]
@@ -20,20 +21,6 @@ MAX_SIDE = 65_535
 MAX_FILE_BYTES = 8 * MAX_PIXELS + 2**20  # uncompressed 16-bit RGBA
 MIN_TILE = 32
 MAX_COPIES = 100
-
-SUFFIXES = {
-    "png": (".png",),
-    "jpeg": (".jpg", ".jpeg", ".jpe", ".jfif"),
-    "tiff": (".tif", ".tiff"),
-    "webp": (".webp",),
-    "bmp": (".bmp",),
-    "gif": (".gif",),
-    "avif": (".avif",),
-    "jpeg2000": (".jp2", ".j2k", ".j2c", ".jpx", ".jpf"),
-    "jpegxl": (".jxl",),
-    "netpbm": (".pnm", ".ppm", ".pgm", ".pbm"),
-}
-FORMAT_OF_SUFFIX = {suffix: name for name, suffixes in SUFFIXES.items() for suffix in suffixes}
 
 
 class Shard(NamedTuple):
@@ -63,9 +50,9 @@ def parse_range(text: str) -> tuple[int, int]:
 def parse_format(text: str | None) -> str | None:
     if text is None:
         return None
-    name = text.lower() if text.lower() in SUFFIXES else FORMAT_OF_SUFFIX.get("." + text.lower().lstrip("."))
+    name = text.lower() if text.lower() in FORMATS else FORMAT_OF_SUFFIX.get("." + text.lower().lstrip("."))
     if name is None:
-        raise UsageError(f"--format: cyca does not write {text!r}. Choose from {', '.join(SUFFIXES)}.")
+        raise UsageError(f"--format: cyca does not write {text!r}. Choose from {', '.join(FORMATS)}.")
     return name
 
 
@@ -94,3 +81,10 @@ def parse_numbers(text: str, option: str) -> tuple[float, ...]:
         return tuple(float(part) for part in re.split(r"[,;\s]+", text.strip(" ()[],")))
     except ValueError:
         raise UsageError(f"{option}: {text!r} is not one number or three, like 0.485,0.456,0.406.") from None
+
+
+def refuse_unused(what: str, **options: object) -> None:
+    """Options that would have no effect on `what` are never dropped in silence."""
+    for name, value in options.items():
+        if value not in (None, "auto", (), []):
+            raise UsageError(f"--{name.replace('_', '-')} has no effect on {what}. Drop it.")

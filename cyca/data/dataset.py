@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cyca.data.layout import Item
+from cyca.data.layout import Sample
 from cyca.errors import CycaError
 from cyca.io.files import digest_of_bytes
 from cyca.io.images import check_levels, decode, read_file
@@ -45,12 +45,12 @@ class Dataset:
     """CHW images at a network's size, as uint8, or as float16 in 0..1 where 8 bits would lose depth."""
 
     def __init__(
-        self, items: Sequence[Item], labels: Tensor | None, to_unit: ToUnit, levels: tuple[int, int] | None
+        self, samples: Sequence[Sample], labels: Tensor | None, to_unit: ToUnit, levels: tuple[int, int] | None
     ) -> None:
         """Decodes every file, so that bad ones are reported now and not hours into a run."""
-        self.items, self.to_unit, self.levels = list(items), to_unit, levels
-        self.labels = torch.full([len(items)], -1) if labels is None else labels
-        self._rows = torch.arange(len(items))
+        self.samples, self.to_unit, self.levels = list(samples), to_unit, levels
+        self.labels = torch.full([len(samples)], -1) if labels is None else labels
+        self._rows = torch.arange(len(samples))
         self._kept: list[Tensor] | None = None
         self._load()
 
@@ -63,12 +63,12 @@ class Dataset:
 
     def _load(self, checked: bool = False) -> None:
         """If the files are `checked` already, reading stops once it is clear that they cannot be kept."""
-        items = self.items
+        samples = self.samples
         problems: list[tuple[str, object]] = []
         # Tiny files go by the dozen, since handing one to a thread costs more than decoding it.
-        step = 64 if max(survey(items)[0]) <= 128 else 1
-        chunks = [range(first, min(first + step, len(items))) for first in range(0, len(items), step)]
-        with progress("Reading images", len(items)) as advance:
+        step = 64 if max(survey(samples)[0]) <= 128 else 1
+        chunks = [range(first, min(first + step, len(samples))) for first in range(0, len(samples), step)]
+        with progress("Reading images", len(samples)) as advance:
             for rows, (parts, bad) in zip(chunks, in_threads(self._read, chunks), strict=True):
                 problems += bad
                 if not problems:
@@ -82,8 +82,8 @@ class Dataset:
         return len(self._rows)
 
     def _keep(self, first: int, parts: list[Tensor]) -> None:
-        if first == 0 and sum(part[0].nbytes for part in parts) * len(self.items) <= KEPT_BYTES:
-            self._kept = [part.new_empty(len(self.items), *part.shape[1:]) for part in parts]
+        if first == 0 and sum(part[0].nbytes for part in parts) * len(self.samples) <= KEPT_BYTES:
+            self._kept = [part.new_empty(len(self.samples), *part.shape[1:]) for part in parts]
         for store, part in zip(self._kept or [], parts, strict=False):
             store[first : first + len(part)] = part
 
@@ -93,12 +93,12 @@ class Dataset:
         problems: list[tuple[str, object]] = []
         for position, row in enumerate(rows):
             try:
-                pixels = decode(read_file(self.items[row].path)).pixels
+                pixels = decode(read_file(self.samples[row].path)).pixels
                 if pixels.dtype == np.uint16:
                     check_levels(pixels, self.levels)
                 groups.setdefault((pixels.shape, pixels.dtype), []).append((position, pixels))
             except CycaError as error:
-                problems.append((self.items[row].path, str(error)))
+                problems.append((self.samples[row].path, str(error)))
         if problems:
             return [], problems
         positions = torch.tensor([position for group in groups.values() for position, _ in group])
@@ -111,7 +111,7 @@ class Dataset:
     def _labels_at(self, rows: Sequence[int], x: Tensor) -> Tensor:
         return self.labels[list(rows)]
 
-    def shares_of(self, indices: Tensor) -> Tensor | None:
+    def frequencies_of(self, indices: Tensor) -> Tensor | None:
         """Where images have masks, how much of each image each class covers."""
         return None
 
@@ -124,8 +124,8 @@ class Dataset:
         images, labels = map(torch.cat, zip(*(parts for parts, _ in read), strict=True))
         return images, labels
 
-    def item(self, index: int) -> Item:
-        return self.items[int(self._rows[index])]
+    def sample_at(self, index: int) -> Sample:
+        return self.samples[int(self._rows[index])]
 
     def classes_of(self, indices: Tensor) -> Tensor:
         return self.labels[self._rows[indices]]
@@ -153,16 +153,18 @@ def turn_in_class(labels: Tensor) -> Tensor:
     return turns
 
 
-def survey(items: Sequence[Item]) -> tuple[tuple[int, int], tuple[int, int] | None]:
+def survey(samples: Sequence[Sample]) -> tuple[tuple[int, int], tuple[int, int] | None]:
     """From a sample: the median height and width, and for 16-bit files the range of their bit depth."""
 
-    def look(item: Item) -> tuple[int, int, int] | None:
+    def look(sample: Sample) -> tuple[int, int, int] | None:
         with contextlib.suppress(CycaError):  # reported when the whole set is read
-            pixels = decode(read_file(item.path)).pixels
+            pixels = decode(read_file(sample.path)).pixels
             return pixels.shape[0], pixels.shape[1], int(pixels.max()) if pixels.dtype == np.uint16 else -1
         return None
 
-    facts = np.array([fact for fact in in_threads(look, items[:: max(len(items) // 32, 1)]) if fact] or [(32, 32, -1)])
+    facts = np.array(
+        [fact for fact in in_threads(look, samples[:: max(len(samples) // 32, 1)]) if fact] or [(32, 32, -1)]
+    )
     height, width = map(int, np.median(facts[:, :2], 0))
     brightest = facts[:, 2].max()
     return (height, width), None if brightest < 0 else (

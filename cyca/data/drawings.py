@@ -5,10 +5,11 @@ import math
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw
+import PIL.Image
+from PIL import ImageDraw
 
 from cyca.io.files import write_whole
-from cyca.io.images import Picture, encode
+from cyca.io.images import Image, encode
 
 SIDE, SUPERSAMPLING = 32, 3
 STREET = 160, 96
@@ -47,7 +48,7 @@ def draw_sign(name: str, weathered: bool, random: np.random.Generator) -> np.nda
     points = (
         OUTLINES[name] @ turn * random.uniform(0.27, 0.4) * (1 - 0.15 * weathered) + random.uniform(0.44, 0.56, 2)
     ) * side
-    canvas = Image.new("L", (side, side))
+    canvas = PIL.Image.new("L", (side, side))
     pen, corners = ImageDraw.Draw(canvas), [tuple(point) for point in points]
     if weathered:
         pen.line(corners + corners[:2], fill=255, width=int(random.integers(3, 6)), joint="curve")
@@ -83,8 +84,8 @@ def draw_street(evening: bool, random: np.random.Generator) -> np.ndarray:
     (width, height), horizon = (side * SUPERSAMPLING for side in STREET), int(random.integers(150, 190))
     zenith, haze = (np.array(PAINTS[name][evening]) for name in ("zenith", "horizon"))
     sky = np.linspace(zenith, haze, horizon).astype(np.uint8)[:, None].repeat(width, 1)
-    canvas = Image.new("RGB", (width, height), PAINTS["grass"][evening])
-    canvas.paste(Image.fromarray(sky))
+    canvas = PIL.Image.new("RGB", (width, height), PAINTS["grass"][evening])
+    canvas.paste(PIL.Image.fromarray(sky))
     pen, road = ImageDraw.Draw(canvas), horizon + 35
 
     def paint(name: str, spread: float = 0) -> tuple[int, ...]:
@@ -118,4 +119,4 @@ def draw_streets(folder: Path, count: int = 100) -> tuple[Path, Path]:
 
 def _save(path: Path, pixels: np.ndarray) -> None:
     if not path.exists():
-        write_whole(path, encode(Picture(pixels), "png"), durable=False)
+        write_whole(path, encode(Image(pixels), "png"), durable=False)

@@ -90,7 +90,7 @@ TRAIN_IDS = street_legend(range(len(cityscapes.NAMES)))
 LABEL_IDS = street_legend(cityscapes.LABEL_IDS, range(cityscapes.LAST_LABEL_ID + 1))
 
 
-def decide_legend(census: Census, listed: LabelMap | None, expected: Sequence[str] | None) -> LabelMap:
+def decide_label_map(census: Census, listed: LabelMap | None, expected: Sequence[str] | None) -> LabelMap:
     """From the values that occur, the class list and a model's classes."""
     values, classes = census.shares.keys() - census.noise(), listed.classes if listed else expected
     if listed is None or _are_streets(listed.classes):

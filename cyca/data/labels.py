@@ -4,29 +4,28 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from cyca.data.layout import Item, Layout, marked
+from cyca.data.layout import Layout, Sample, marked
 from cyca.data.tables import read_text
 from cyca.errors import CycaError
 from cyca.io.files import as_path
 
 
-def labelled_items(layout: Layout, src: Path) -> list[Item]:
+def labelled_samples(layout: Layout) -> list[Sample]:
     """The images with their classes, for a classifier."""
     for path, reason in layout.unreadable:
         raise CycaError(f"{path}: {reason}")
-    items = layout.items
-    folders = {item.class_folder for item in items} - {None}
+    samples, src = layout.samples, layout.src
+    folders = {sample.class_folder for sample in samples} - {None}
     if layout.kind != "table" and len(folders) > (layout.kind == "annotated"):
-        for item in items:
-            if item.class_folder is None:
+        for sample in samples:
+            if sample.class_folder is None:
                 remedy = "Move it, or leave it out with --exclude."
-                raise CycaError(f"--src: {item.path} lies outside the class folders. {remedy}")
-        return [replace(item, label=item.class_folder, mask=None) for item in items]
-    if (unlabelled := next((item for item in items if item.label is None), None)) is None:
-        return items
-    if any(item.mask for item in items):
+                raise CycaError(f"--src: {sample.path} lies outside the class folders. {remedy}")
+        return [replace(sample, label=sample.class_folder, mask=None) for sample in samples]
+    if (unlabelled := next((sample for sample in samples if sample.label is None), None)) is None:
+        return samples
+    if any(sample.mask for sample in samples):
         raise CycaError(
             f"--src: {src} has masks, which are for a segmenter. A classifier needs class folders or a list."
         )
@@ -46,9 +45,9 @@ def copy_name(relative: str, copy: int) -> str:
     return marked(relative, f"aug{copy + 1}_")
 
 
-def original_of(item: Item) -> str:
+def original_of(sample: Sample) -> str:
     """What an image, its copies from `augment` and their copies all share, under whichever --src they lie."""
-    folder, slash, name = item.relative.rpartition("/")
+    folder, slash, name = sample.relative.rpartition("/")
     return folder + slash + re.sub(r"^(aug\d+_)+", "", name)
 
 
@@ -64,12 +63,12 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
-def class_names(items: Iterable[Item]) -> list[str]:
+def class_names(samples: Iterable[Sample]) -> list[str]:
     """Spellings in a table that differ by letter case alone are one class. Two folders are always two."""
     names: dict[str, str] = {}
-    for item in items:
-        name = str(item.label)
-        names.setdefault(name if item.row is None or len(name) == 1 else folded(name), name)
+    for sample in samples:
+        name = str(sample.label)
+        names.setdefault(name if sample.row is None or len(name) == 1 else folded(name), name)
     return natural_order(set(names.values()))
 
 
@@ -81,15 +80,15 @@ def class_positions(names: Iterable[str], classes: Sequence[str]) -> dict[str, i
     return {name: known[spelling(name)] for name in names if spelling(name) in known}
 
 
-def class_indices(items: Sequence[Item], classes: Sequence[str]) -> list[int]:
-    known = class_positions({str(item.label) for item in items}, classes)
-    for item in items:
-        if item.label not in known:
+def class_indices(samples: Sequence[Sample], classes: Sequence[str]) -> list[int]:
+    known = class_positions({str(sample.label) for sample in samples}, classes)
+    for sample in samples:
+        if sample.label not in known:
             raise CycaError(
-                f"{item.path} is of class {item.label!r}, which the model does not know. Rename the class, or leave "
-                f"it out with --exclude. The model's classes are {listed(classes)}."
+                f"{sample.path} is of class {sample.label!r}, which the model does not know. Rename the class, or "
+                f"leave it out with --exclude. The model's classes are {listed(classes)}."
             )
-    return [known[str(item.label)] for item in items]
+    return [known[str(sample.label)] for sample in samples]
 
 
 def listed(names: Sequence[str], most: int = 12) -> str:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True)
-class Item:
+class Sample:
     path: str
     relative: str  # to the root, with forward slashes, and never leaving it
     label: str | None = None
@@ -38,28 +38,38 @@ class Doubt:
 class Layout:
     kind: Literal["images", "classes", "annotated", "table"]
     root: Path
-    items: list[Item] = field(default_factory=list)
-    companions: list[Item] = field(default_factory=list)  # masks, annotations and whatever else goes with the images
+    samples: list[Sample] = field(default_factory=list)
+    sidecars: list[Sample] = field(default_factory=list)  # masks, annotations and whatever else goes with the images
     unreadable: list[tuple[str, str]] = field(default_factory=list)  # folders, each with the reason
     strays: int = 0
+    src: Path = Path()  # as the user named it
     table: Table | None = None  # that was named in place of a folder
-    inner_tables: list[tuple[Item, Table, dict[str, int]]] = field(default_factory=list)  # with each image's row
+    inner_tables: list[tuple[Sample, Table, dict[str, int]]] = field(default_factory=list)  # with each image's row
     owners: dict[str, str] = field(default_factory=dict)  # the image of each mask, depth map and the like
     doubts: list[Doubt] = field(default_factory=list)
     left_out: dict[str, int] = field(default_factory=dict)  # how many files, for each reason
 
+    @property
+    def distinct(self) -> list[Sample]:
+        """A list may name an image twice."""
+        return list({sample.path: sample for sample in self.samples}.values())
+
+    @property
+    def paths(self) -> list[str]:
+        return [sample.path for sample in (*self.samples, *self.sidecars)]
+
 
 def has_masks(layout: Layout) -> bool:
-    return any(item.mask for item in layout.items)
+    return any(sample.mask for sample in layout.samples)
 
 
-def for_segmenter(layout: Layout) -> list[Item]:
+def for_segmenter(layout: Layout) -> list[Sample]:
     """Images without masks are left out where the dataset is meant so. A gap here and there is a fault, and stays."""
-    masked = [item for item in layout.items if item.mask]
-    if masked and (2 * len(masked) < len(layout.items) or "segmentationclass" in str(masked[0].mask).lower()):
+    masked = [sample for sample in layout.samples if sample.mask]
+    if masked and (2 * len(masked) < len(layout.samples) or "segmentationclass" in str(masked[0].mask).lower()):
         return masked  # Pascal VOC has masks for a part of its images
-    folders = {folder_of(item.relative) for item in masked}
-    return [item for item in layout.items if not masked or folder_of(item.relative) in folders]
+    folders = {folder_of(sample.relative) for sample in masked}
+    return [sample for sample in layout.samples if not masked or folder_of(sample.relative) in folders]
 
 
 def folder_of(relative: str) -> str:
@@ -88,13 +98,13 @@ def from_paths(paths: list[str], root: Path) -> Layout:
     return Layout(
         "images",
         root,
-        [Item(path, full[start:].replace(os.sep, "/")) for path, full in zip(paths, absolute, strict=True)],
+        [Sample(path, full[start:].replace(os.sep, "/")) for path, full in zip(paths, absolute, strict=True)],
     )
 
 
-def matches(item: Item, patterns: Sequence[str]) -> bool:
+def matches(sample: Sample, patterns: Sequence[str]) -> bool:
     """A pattern may match any run of a path's parts, such as its name or a folder. Letter case does not count."""
-    path = f"/{item.relative.lower()}/"
+    path = f"/{sample.relative.lower()}/"
     patterns = [patterns] if isinstance(patterns, str) else patterns
     cleaned = (pattern.lower().removeprefix("./").removeprefix("**/").strip("/") for pattern in patterns)
     return any(fnmatch.fnmatchcase(path, f"*/{pattern}/*") for pattern in cleaned)

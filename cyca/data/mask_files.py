@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from cyca.errors import CycaError
-from cyca.io.images import Picture, decode
+from cyca.io.images import Image, decode
 
 COLOURED = 1 << 24
 LARGEST_ID = 40  # an image that ends here is black to the eye, so its values are ids
@@ -14,17 +14,17 @@ LOSSY = "it is saved with loss, which blends its classes. Save masks as PNG."
 GREYS = 64, 192  # JPEG's ripples around black and white stay outside these
 
 
-def decode_mask(data: bytes) -> Picture:
+def decode_mask(data: bytes) -> Image:
     """With the labels in its pixels, in one channel or as a colour."""
-    picture = decode(data, palette_indices=True)
-    pixels, alpha, palette = picture.pixels, picture.alpha, picture.palette
+    image = decode(data, palette_indices=True)
+    pixels, alpha, palette = image.pixels, image.alpha, image.palette
     if alpha is not None and not alpha.all():
         pixels = _with_alpha(pixels, alpha)
     if pixels.dtype == np.uint16:  # SYNTHIA has classes in red, and instances in green
         pixels = pixels[..., :1]
-    if picture.format == "gif" and palette is not None and not np.ptp(palette[: int(pixels.max()) + 1], axis=1).any():
+    if image.format == "gif" and palette is not None and not np.ptp(palette[: int(pixels.max()) + 1], axis=1).any():
         pixels, palette = palette[:, 0].take(pixels, mode="clip"), None  # GIF numbers a grey image's levels anew
-    return replace(picture, pixels=pixels if picture.lossless else _restored(pixels), palette=palette)
+    return replace(image, pixels=pixels if image.lossless else _restored(pixels), palette=palette)
 
 
 def _with_alpha(pixels: np.ndarray, alpha: np.ndarray) -> np.ndarray:
@@ -64,15 +64,15 @@ def solid(values: np.ndarray, side: int) -> np.ndarray:
     return np.unique(values[:height, :width][filled])
 
 
-def runs_of(picture: Picture) -> tuple[np.ndarray, np.ndarray]:
+def runs_of(image: Image) -> tuple[np.ndarray, np.ndarray]:
     """A mask's values and their lengths, run by run. There are far fewer runs than pixels."""
-    flat = picture.pixels.reshape(-1, picture.pixels.shape[2])
+    flat = image.pixels.reshape(-1, image.pixels.shape[2])
     changes = flat[1:] != flat[:-1]
     changes = changes if flat.shape[1] == 1 else changes[:, 0] | changes[:, 1] | changes[:, 2]
     starts = np.append(0, np.flatnonzero(changes) + 1)
     return values_of(flat[starts]).astype(np.int32), np.diff(starts, append=len(flat))
 
 
-def palette_colours(picture: Picture, indices: np.ndarray) -> np.ndarray:
-    assert picture.palette is not None
-    return values_of(picture.palette.take(indices, 0, mode="clip"))
+def palette_colours(image: Image, indices: np.ndarray) -> np.ndarray:
+    assert image.palette is not None
+    return values_of(image.palette.take(indices, 0, mode="clip"))

@@ -11,10 +11,10 @@ from cyca.config.options import STANDARD_STREAM, PathLike
 from cyca.data.discovery.annotations import image_stem
 from cyca.data.discovery.recognition import recognise
 from cyca.data.discovery.summary import in_one_line, splits_of
-from cyca.data.layout import Item, Layout, from_paths, matches
+from cyca.data.layout import Layout, Sample, from_paths, matches
 from cyca.errors import CycaError, UsageError
 from cyca.io.files import as_path
-from cyca.io.images import is_picture
+from cyca.io.images import is_image
 
 log = logging.getLogger(__name__)
 FilesFrom = PathLike | Iterable[PathLike]
@@ -38,12 +38,12 @@ def select(
     elif masks is not None and str(masks).lower() != "none":
         raise UsageError("--masks goes with --src. Name the images' folder with that, beside --files-from.")
     else:
-        layout = narrowed(from_paths(_pictures_in(files_from, without), Path()), None, include, exclude)
-    present = splits_of(layout)
+        layout = narrowed(from_paths(_images_in(files_from, without), Path()), None, include, exclude)
+    layout.src, present = src or Path(), splits_of(layout)
     split = next((split for split in splits if split in present), None) if len(present) > 1 else None
     if split:
         layout = _only(
-            layout, [item for item in layout.items if item.split == split], f"images outside the {split} split"
+            layout, [sample for sample in layout.samples if sample.split == split], f"images outside the {split} split"
         )
     _refuse_doubts(layout, option, needs_labels=bool(splits) and option == "--src")
     source, named = (src, option) if src else ("the list", "--files-from")
@@ -60,35 +60,41 @@ def narrowed(
 ) -> Layout:
     """The part of a layout that a list of files and some patterns leave."""
     if files_from is not None:
-        layout = _listed(layout, _pictures_in(files_from, without))
+        layout = _listed(layout, _images_in(files_from, without))
     if not include and not exclude:
         return layout
-    chosen = [item for item in layout.items if (not include or matches(item, include)) and not matches(item, exclude)]
-    if layout.items and not chosen:
+    chosen = [
+        sample
+        for sample in layout.samples
+        if (not include or matches(sample, include)) and not matches(sample, exclude)
+    ]
+    if layout.samples and not chosen:
         raise CycaError(
-            f"--include and --exclude leave no images. Patterns apply to paths like {layout.items[0].relative}."
+            f"--include and --exclude leave no images. Patterns apply to paths like {layout.samples[0].relative}."
         )
-    companions = [item for item in layout.companions if not matches(item, exclude)]
-    gone = {item.path for item in layout.companions} - {item.path for item in companions}
-    chosen = [replace(item, mask=None) if item.mask in gone else item for item in chosen]
-    return _only(replace(layout, companions=companions), chosen, "images ruled out by --include or --exclude")
+    sidecars = [sample for sample in layout.sidecars if not matches(sample, exclude)]
+    gone = {sample.path for sample in layout.sidecars} - {sample.path for sample in sidecars}
+    chosen = [replace(sample, mask=None) if sample.mask in gone else sample for sample in chosen]
+    return _only(replace(layout, sidecars=sidecars), chosen, "images ruled out by --include or --exclude")
 
 
-def _only(layout: Layout, chosen: list[Item], reason: str) -> Layout:
+def _only(layout: Layout, chosen: list[Sample], reason: str) -> Layout:
     """Only these images, without the masks and annotations of the others."""
-    paths = {item.path for item in chosen} | {item.mask for item in chosen}
-    dropped = {image_stem(item.relative) for item in layout.items} - {image_stem(item.relative) for item in chosen}
+    paths = {sample.path for sample in chosen} | {sample.mask for sample in chosen}
+    dropped = {image_stem(sample.relative) for sample in layout.samples} - {
+        image_stem(sample.relative) for sample in chosen
+    }
 
-    def stays(item: Item) -> bool:
-        owner = layout.owners.get(item.path)
-        return item.path in paths or (owner in paths if owner else image_stem(item.relative) not in dropped)
+    def stays(sample: Sample) -> bool:
+        owner = layout.owners.get(sample.path)
+        return sample.path in paths or (owner in paths if owner else image_stem(sample.relative) not in dropped)
 
-    left_out = layout.left_out | {reason: len(layout.items) - len(chosen)}
-    return replace(layout, items=chosen, companions=list(filter(stays, layout.companions)), left_out=left_out)
+    left_out = layout.left_out | {reason: len(layout.samples) - len(chosen)}
+    return replace(layout, samples=chosen, sidecars=list(filter(stays, layout.sidecars)), left_out=left_out)
 
 
 def _refuse_doubts(layout: Layout, option: str, needs_labels: bool) -> None:
-    paths = {item.path for item in (*layout.items, *layout.companions)} if layout.doubts else set()
+    paths = {sample.path for sample in (*layout.samples, *layout.sidecars)} if layout.doubts else set()
     for doubt in layout.doubts:
         if (needs_labels or not doubt.about_labels) and paths & doubt.one and paths & doubt.other:
             remedy = doubt.remedy if option != "--tgt" else "Name the images' own folder, or use --exclude"
@@ -112,7 +118,7 @@ def _read_paths(files_from: FilesFrom) -> list[str]:
     return [line if os.path.lexists(line) else line.strip().strip('"') for line in lines]
 
 
-def _pictures_in(files_from: FilesFrom, without: Path | None) -> list[str]:
+def _images_in(files_from: FilesFrom, without: Path | None) -> list[str]:
     """What `find` lists besides images is passed over, as in a folder. A path that does not exist is reported."""
     own = os.path.join(os.path.abspath(without), "") if without is not None else None
     paths = {os.path.abspath(path): path for path in _read_paths(files_from)}
@@ -121,13 +127,13 @@ def _pictures_in(files_from: FilesFrom, without: Path | None) -> list[str]:
         for full, path in paths.items()
         if own is None or not full.startswith(own)
         if not os.path.exists(path)
-        or (not os.path.basename(path).startswith(".") and not os.path.isdir(path) and is_picture(path))
+        or (not os.path.basename(path).startswith(".") and not os.path.isdir(path) and is_image(path))
     ]
 
 
 def _listed(whole: Layout, paths: list[str]) -> Layout:
-    by_path = {os.path.abspath(item.path): item for item in whole.items}
-    carried = {os.path.abspath(item.path) for item in whole.companions}
+    by_path = {os.path.abspath(sample.path): sample for sample in whole.samples}
+    carried = {os.path.abspath(sample.path) for sample in whole.sidecars}
     unknown = [path for path in paths if os.path.abspath(path) not in by_path and os.path.abspath(path) not in carried]
     chosen = [by_path[full] for full in map(os.path.abspath, paths) if full in by_path]
     src = whole.table.file if whole.table else whole.root

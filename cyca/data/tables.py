@@ -13,7 +13,7 @@ from typing import Any
 from cyca.data.layout import marked, stem_of
 from cyca.errors import CycaError
 from cyca.io.csv_escape import as_text, from_text, path_as_text
-from cyca.io.images import has_picture_suffix
+from cyca.io.images import has_image_suffix
 
 TABLE_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv", ".jsonl")
 MAX_TABLE_BYTES = 2**30
@@ -50,7 +50,7 @@ class Table:
 
         def name_files(cells: list[str]) -> bool:
             return any(cells) and all(
-                has_picture_suffix(cell) and not re.search("\0|://", cell) for cell in cells if cell
+                has_image_suffix(cell) and not re.search("\0|://", cell) for cell in cells if cell
             )
 
         own = self.file_names(self.path_column)
@@ -90,7 +90,7 @@ class Table:
         if not self.in_place:
             return path_as_text(path)
         old, name = _meant(self.rows[index][column]), path.rpartition("/")[2]
-        name = name if has_picture_suffix(old) else os.path.splitext(name)[0]
+        name = name if has_image_suffix(old) else os.path.splitext(name)[0]
         return path_as_text(old[: max(old.rfind("/"), old.rfind("\\")) + 1] + name)
 
     def _line(self, index: int, cells: dict[int, str]) -> str:
@@ -116,7 +116,7 @@ def _same_file(one: str, other: str) -> bool:
 
 
 def _names_image(cell: str) -> bool:
-    return has_picture_suffix(cell.strip())
+    return has_image_suffix(cell.strip())
 
 
 def read_text(file: Path) -> str:
@@ -208,7 +208,7 @@ def _words(line: str) -> list[str]:
     """The cells of a list's line. A path may hold spaces, and ends at its extension."""
     cells, start = [], 0
     for word in re.finditer(r"\S+", line):
-        if "." in word[0] and has_picture_suffix(word[0]):
+        if "." in word[0] and has_image_suffix(word[0]):
             cells.append(line[start : word.end()].strip())
             start = word.end()
     return cells + line[start:].split()

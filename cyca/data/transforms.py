@@ -24,14 +24,14 @@ def _field(x: Tensor, rng: BatchRng, cells: int, channels: int) -> Tensor:
     )
 
 
-def _sampling_grid(x: Tensor, rng: BatchRng, families: Collection[str], strength: float) -> Tensor:
-    def draw(family: str, extent: float) -> Tensor:
-        return rng.uniform(x, -extent * strength, extent * strength, 1, 1) * (family in families)
+def _sampling_grid(x: Tensor, rng: BatchRng, transforms: Collection[str], strength: float) -> Tensor:
+    def draw(transform: str, extent: float) -> Tensor:
+        return rng.uniform(x, -extent * strength, extent * strength, 1, 1) * (transform in transforms)
 
     height, width = x.shape[2:]
     zoom = draw("zoom", 0.28)
     across, down = (zoom + draw("zoom", 0.15)).exp(), zoom.exp()
-    if "flip" in families:
+    if "flip" in transforms:
         across = across * torch.where(rng.uniform(x, 0, 1, 1, 1) < 0.5, -1.0, 1.0)
     angle = draw("turn", math.radians(15))
     slant = angle + draw("turn", 0.25)
@@ -40,7 +40,7 @@ def _sampling_grid(x: Tensor, rng: BatchRng, families: Collection[str], strength
     columns = across * angle.cos() * u - down * slant.sin() * (height / width) * v + draw("shift", 0.2)
     rows = across * angle.sin() * (width / height) * u + down * slant.cos() * v + draw("shift", 0.2)
     grid = torch.stack([columns, rows], 1)
-    if "warp" in families:
+    if "warp" in transforms:
         grid = grid + _field(x, rng, 5, 2) * rng.uniform(x, 0, 0.14 * strength)
     return grid.permute(0, 2, 3, 1)
 
@@ -124,15 +124,17 @@ APPEARANCE: dict[str, tuple[Change, float]] = {
     "blur": (_blur, 0.2),
     "cutout": (_cutout, 0.4),
 }
-FAMILIES = (*GEOMETRY, *APPEARANCE)
-IN_PLACE = tuple(family for family in APPEARANCE if family not in ("clutter", "stroke"))  # these leave masks valid
+TRANSFORMS = (*GEOMETRY, *APPEARANCE)
+IN_PLACE = tuple(
+    transform for transform in APPEARANCE if transform not in ("clutter", "stroke")
+)  # these leave masks valid
 # A pretrained backbone knows photos. Repainting them would only take that away.
 FOR_PRETRAINED = ("shift", "zoom", "turn", "flip", "colour", "tone", "blur")
 
 
 def augment(
     x: Tensor,
-    families: Collection[str],
+    transforms: Collection[str],
     strength: float = 1.0,
     always: bool = False,
     rng: BatchRng | None = None,
@@ -141,14 +143,14 @@ def augment(
     """The changed images, and the grid on which they were resampled. `strength` sets how far and how often."""
     grid, rng = None, rng or BatchRng()
     with torch.autocast(x.device.type, enabled=False), torch.no_grad():
-        if any(family in families for family in GEOMETRY):
-            grid = _sampling_grid(x, rng, families, strength)
+        if any(transform in transforms for transform in GEOMETRY):
+            grid = _sampling_grid(x, rng, transforms, strength)
             x = F.grid_sample(x, grid, padding_mode="border", align_corners=False)
-        for family, (change, share) in APPEARANCE.items():
-            if family in families:
+        for transform, (change, share) in APPEARANCE.items():
+            if transform in transforms:
                 x = (
                     change(x, rng)
                     if always
-                    else rng.sometimes(change, x, min((shares or {}).get(family, share) * strength, 1))
+                    else rng.sometimes(change, x, min((shares or {}).get(transform, share) * strength, 1))
                 )
     return x, grid

@@ -8,9 +8,9 @@ from torch import Tensor
 from cyca.data.dataset import Dataset, as_unit
 from cyca.engine.loaders import STEPS_PER_FILLING
 from cyca.engine.loop import seed_of
+from cyca.io.pixels import resize_labels
 from cyca.models.small import Size
 from cyca.runtime.progress import progress
-from cyca.tasks.segmentation import resize_labels
 
 Annotate = Callable[[Tensor], Tensor]  # NCHW images in 0..1, to NHW ids at any resolution
 PIXELS_PER_PASS = 2**19
@@ -49,7 +49,7 @@ class CropLoader:
                 advance(start + len(x))
         self.maps = torch.cat(maps).byte().cpu()
 
-    def shares(self, kinds: int) -> Tensor:
+    def frequencies(self, kinds: int) -> Tensor:
         return self.maps.flatten().bincount(minlength=kinds) / self.maps.numel()
 
     def take(self, positions: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,13 +13,13 @@ from torch import Tensor
 from cyca.data.dataset import Dataset, as_unit
 from cyca.data.transforms import augment
 from cyca.engine.loop import seed_of
+from cyca.engine.objective import Objective
 from cyca.models.base import TaskModel
 from cyca.runtime.devices import mixed_precision
 from cyca.runtime.progress import progress
-from cyca.tasks.base import Task, confusion_matrix
 
 View = Literal["clean", "weak", "strong"]
-WEAK_FAMILIES, WEAK_STRENGTH = ("shift", "zoom"), 0.4
+WEAK_TRANSFORMS, WEAK_STRENGTH = ("shift", "zoom"), 0.4
 PIXELS_PER_PASS = 2**19
 STEPS_PER_FILLING = 1000
 CACHE_BYTES = 2**32
@@ -34,22 +34,29 @@ def balancing_weights(labels: Tensor, power: float) -> Tensor:
     return (torch.bincount(labels)[labels] + len(labels) / 200) ** -power
 
 
-def rare_class_weights(shares: Tensor, power: float) -> Tensor:
+def rare_class_weights(frequencies: Tensor, power: float) -> Tensor:
     """Half of all draws pick a class, rare ones more often, and then an image by how much of it that shows."""
-    showing = shares**0.7 / (shares**0.7).sum(0).clamp(min=1e-9)
-    weights = showing @ (shares.mean(0) + 1e-4) ** -power
-    return weights / weights.sum().clamp(min=1e-9) + 1 / len(shares)
+    showing = frequencies**0.7 / (frequencies**0.7).sum(0).clamp(min=1e-9)
+    weights = showing @ (frequencies.mean(0) + 1e-4) ** -power
+    return weights / weights.sum().clamp(min=1e-9) + 1 / len(frequencies)
 
 
 class Loader:
     """Stored images. They are augmented and put through the frozen layers inside each step."""
 
     training_view: View = "clean"  # for methods that do not augment
+    crops = False  # whether views are parts of an image, with a label for each pixel
 
     def __init__(
-        self, images: Dataset, model: TaskModel, task: Task, families: Collection[str], mixed: bool = True
+        self, images: Dataset, model: TaskModel, objective: Objective, transforms: Collection[str], mixed: bool = True
     ) -> None:
-        self.images, self.model, self.task, self.families, self.mixed = images, model, task, families, mixed
+        self.images, self.model, self.objective, self.transforms, self.mixed = (
+            images,
+            model,
+            objective,
+            transforms,
+            mixed,
+        )
         self.device = model.mean.device
         self.members = torch.arange(len(images))  # the images on offer; positions count within these
         self._weights: dict[float, Tensor] = {}
@@ -58,11 +65,6 @@ class Loader:
 
     def __len__(self) -> int:
         return len(self.members)
-
-    @property
-    def of_scenes(self) -> bool:
-        """Whether labels are masks. Scenes are never trained on as they are stored."""
-        return self.training_view != "clean"
 
     def sample(self, most: int) -> Tensor:
         """Random positions, with every class among them where the images have labels."""
@@ -75,10 +77,10 @@ class Loader:
         if balance not in self._weights:
             if not balance:
                 self._weights[balance] = torch.ones(len(self))
-            elif (shares := self.images.shares_of(self.members)) is None:
+            elif (frequencies := self.images.frequencies_of(self.members)) is None:
                 self._weights[balance] = balancing_weights(self.images.classes_of(self.members), balance)
             else:
-                self._weights[balance] = rare_class_weights(shares, balance)
+                self._weights[balance] = rare_class_weights(frequencies, balance)
         return self._weights[balance]
 
     def narrowed(self, most: int) -> Loader:
@@ -98,9 +100,11 @@ class Loader:
 
     def pixels(self, x: Tensor, labels: Tensor, view: View) -> tuple[Tensor, Tensor]:
         """A view of images in 0..1."""
-        weak = [family for family in WEAK_FAMILIES if family in self.families]
-        x, grid = augment(x, *{"clean": ((), 0.0), "weak": (weak, WEAK_STRENGTH), "strong": (self.families, 1.0)}[view])
-        return x, labels if grid is None else self.task.follow(labels, grid)
+        weak = [transform for transform in WEAK_TRANSFORMS if transform in self.transforms]
+        x, grid = augment(
+            x, *{"clean": ((), 0.0), "weak": (weak, WEAK_STRENGTH), "strong": (self.transforms, 1.0)}[view]
+        )
+        return x, labels if grid is None else self.objective.follow(labels, grid)
 
     def disturb(self, x: Tensor) -> Tensor:
         """Make a prepared view harder, without moving anything in it."""
@@ -126,8 +130,7 @@ class Loader:
 
     def confusion(self, model: TaskModel, positions: Tensor | None = None) -> np.ndarray:
         passes = self.passes(model, torch.arange(len(self)) if positions is None else positions)
-        parts = (confusion_matrix(y, self.task.answers(logits, y), logits.shape[1]) for _, logits, y in passes)
-        return functools.reduce(np.add, parts)
+        return functools.reduce(np.add, (self.objective.confusion(logits, labels) for _, logits, labels in passes))
 
 
 class CachedLoader(Loader):
@@ -137,9 +140,9 @@ class CachedLoader(Loader):
     """
 
     def __init__(self, plain: Loader, strong_views: int, capacity: int, seed: int, refills: bool = True) -> None:
-        super().__init__(plain.images, plain.model, plain.task, plain.families, plain.mixed)
+        super().__init__(plain.images, plain.model, plain.objective, plain.transforms, plain.mixed)
         self.plain, self.views, self.seed = plain, 1 + strong_views, seed
-        self.training_view, self.refills = plain.training_view, refills
+        self.training_view, self.crops, self.refills = plain.training_view, plain.crops, refills
         self.members = self.members[:capacity]
         self._filling: int | None = None
         self._stores: list[Tensor] = []
@@ -176,8 +179,8 @@ class CachedLoader(Loader):
             store[start : start + len(part)] = part
 
     def take(self, positions: Tensor, view: View) -> tuple[Tensor, Tensor]:
-        if view == "strong" and self.views > 1:  # a scene's strong views are close-ups, so its whole frame counts too
-            positions = positions + len(self) * torch.randint(int(not self.of_scenes), self.views, positions.shape)
+        if view == "strong" and self.views > 1:  # beside close-ups, the whole frame counts too
+            positions = positions + len(self) * torch.randint(int(not self.crops), self.views, positions.shape)
         return self._stores[0][positions], self._stores[1][positions]
 
     def prepare(self, x: Tensor, labels: Tensor, view: View) -> tuple[Tensor, Tensor]:
@@ -190,26 +193,28 @@ def _rows_like(part: Tensor, count: int) -> Tensor:
 
 
 def cached(loaders: list[Loader], seed: int, most: int | None = None, most_refilled: int | None = None) -> list[Loader]:
-    """On a CPU, the frozen layers would be most of each step, so their output is cached.
+    """The frozen layers would be most of each step, so their output is cached.
 
     A time budget allows for `most` views, and for filling a cache again only if it has up to `most_refilled`.
     """
-    model, scenes = loaders[0].model, loaders[0].of_scenes
-    if not model.frozen_macs or loaders[0].device.type == "cuda":
+    model, crops = loaders[0].model, loaders[0].crops
+    if not model.frozen_macs:
         return loaders
     fitting = CACHE_BYTES // (
-        2 * model.frozen_forward(model.example(1)).numel() + scenes * math.prod(model.preprocessing.size)
+        2 * model.frozen_forward(model.example(1)).numel() + crops * math.prod(model.preprocessing.size)
     )
     fitting = fitting if most is None else min(fitting, most)
-    affordable = min(CACHE_MACS / model.frozen_macs / (1 + scenes), fitting)
-    views = int(min(max(affordable // sum(map(len, loaders)) - 1, 1), MOST_STRONG_VIEWS)) if loaders[0].families else 0
-    room = min(int(affordable if scenes else fitting) // (1 + views), MOST_CACHED)
+    affordable = min(CACHE_MACS / model.frozen_macs / (1 + crops), fitting)
+    views = (
+        int(min(max(affordable // sum(map(len, loaders)) - 1, 1), MOST_STRONG_VIEWS)) if loaders[0].transforms else 0
+    )
+    room = min(int(affordable if crops else fitting) // (1 + views), MOST_CACHED)
     made: dict[int, Loader] = {}
     for index in sorted(
         range(len(loaders)), key=lambda index: len(loaders[index])
     ):  # a small set leaves more to the next
-        # Only a segmenter's source is ever asked for a strong view.
-        own_views = 0 if scenes and index else views
+        # Of crops, only the source's are ever asked for a strong view.
+        own_views = 0 if crops and index else views
         least = 2 if most is None else LEAST_PER_CLASS * len(loaders[0].images.labels.unique())
         capacity = max(room // (len(loaders) - len(made)), least)
         refills = most_refilled is None or capacity * (1 + own_views) <= most_refilled

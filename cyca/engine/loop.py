@@ -28,7 +28,7 @@ class Budget:
     steps: int | None = None
     seconds: float | None = None
 
-    def share(self, fraction: float) -> Budget:
+    def part(self, fraction: float) -> Budget:
         return Budget(self.steps and max(round(self.steps * fraction), 1), self.seconds and self.seconds * fraction)
 
     def used(self, position: Position, since_origin: bool = False) -> float:

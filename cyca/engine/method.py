@@ -38,7 +38,7 @@ class Method(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.average: Ema | None = None
+        self.ema: Ema | None = None
 
     def rate_at(self, progress: float) -> float:
         """The share of the learning rate to use: a short linear warm-up, then a cosine down to zero."""

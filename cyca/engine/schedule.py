@@ -31,8 +31,10 @@ class Schedule:
 UNLIMITED = Schedule()
 
 
-def make_schedule(model: TaskModel, seconds: float, passes: int, most_scored: int, fits_head: bool) -> Schedule:
-    """Each scored image takes `passes` through the trained layers, and one through the frozen ones unless cached."""
+def make_schedule(
+    model: TaskModel, seconds: float, passes: int, most_scored: int, fits_head: bool, cached: bool
+) -> Schedule:
+    """Each scored image takes `passes` through the trained layers, and as many through the others unless `cached`."""
     x = model.example(min(max(TIMED_PIXELS // model.example(1)[0, 0].numel(), 1), 32))
     with torch.no_grad(), mixed_precision(x.device):
         frozen = model.eval().frozen_forward(x)
@@ -40,7 +42,7 @@ def make_schedule(model: TaskModel, seconds: float, passes: int, most_scored: in
             seconds_of(work) / len(x)
             for work in (lambda: model.frozen_forward(x), lambda: model.trained_forward(frozen)[1])
         )
-    each = passes * (trained_seconds + frozen_seconds * x.is_cuda) + frozen_seconds * (passes == 1)
+    each = passes * (trained_seconds + frozen_seconds * (not cached))
     scored = int(min(max(SCORING * seconds / each, LEAST_SCORED), most_scored))
     return Schedule(
         check_seconds=CHECK * seconds,

@@ -1,6 +1,7 @@
 """A stage's state on disk: weights, optimisers and position, in one safetensors file."""
 
 import json
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -13,6 +14,9 @@ from cyca.io.files import write_whole
 from cyca.models.checkpoints.tensors import mismatch, read_tensors, to_safetensors, under
 
 STATE_VERSION = 1
+# The format's names for a method's attributes, where they differ.
+_STORED_AS = {"ema": "average", "discriminator": "adversary", "discriminators": "critics"}
+_STORED_AS |= {"frequencies": "shares", "first_frequencies": "first_shares"}
 
 
 @dataclass
@@ -28,9 +32,10 @@ class Position:
 def _changing(method: Method) -> dict[str, Tensor]:
     """Frozen weights come from the run's inputs again, so they are left out."""
     trained = {id(p) for optimiser in method.optimisers for group in optimiser.param_groups for p in group["params"]}
-    trained |= set() if method.average is None else {id(ours) for ours, _ in method.average._pairs}
+    trained |= set() if method.ema is None else {id(ours) for ours, _ in method.ema._pairs}
     tensors = method.state_dict(keep_vars=True)
-    return {name: t for name, t in tensors.items() if id(t) in trained or not isinstance(t, torch.nn.Parameter)}
+    kept = {name: t for name, t in tensors.items() if id(t) in trained or not isinstance(t, torch.nn.Parameter)}
+    return {re.sub(r"^\w+", lambda top: _STORED_AS.get(top[0], top[0]), name): t for name, t in kept.items()}
 
 
 def save_state(path: Path, method: Method, position: Position) -> None:
@@ -46,7 +51,7 @@ def load_state(path: Path, method: Method) -> Position:
     tensors, metadata, _ = read_tensors(path, unwrap=False)
     position = json.loads(metadata.get("cyca_state", "{}"))
     own, stored = _changing(method), under(tensors, "method.")
-    if method.average is not None and "average.count" not in stored:  # ADDA had no average before 0.4
+    if method.ema is not None and "average.count" not in stored:  # ADDA's stored runs may have no EMA
         stored |= {name: stored.get(name.replace("average.network", "model"), own[name]) for name in own}
     reason = (
         mismatch(own, stored) if position.pop("format_version", None) == STATE_VERSION else "another format version"

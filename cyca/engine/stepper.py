@@ -66,6 +66,6 @@ class Stepper:
             with mixed_precision(self.device, self.mixed):
                 losses = self.method.step(part, self._progress, self)
             found.append({name: self.mean(value).float() for name, value in losses.items()})
-        if self.method.average is not None:
-            self.method.average.follow()
+        if self.method.ema is not None:
+            self.method.ema.follow()
         return {name: torch.stack([one[name] for one in found]).mean() for name in losses} if found[1:] else found[0]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cyca.data.discovery.annotations import image_stem
-from cyca.data.layout import Item, Layout, folder_of
+from cyca.data.layout import Layout, Sample, folder_of
 from cyca.io.journal import OutputFolder, Source, State, source_stamp
 
 Record = dict[str, object]
@@ -20,7 +20,7 @@ _REFUSALS = {
 
 @dataclass(slots=True)
 class Job:
-    item: Item
+    sample: Sample
     target: str  # relative to the output folder
     settings: str
     stamp: str = ""
@@ -54,36 +54,36 @@ def names_under(root: Path) -> Callable[[str], str]:
 def note_sources(layout: Layout, jobs: Sequence[Job], extras: Sequence[Job]) -> None:
     """A mask belongs to its image, and another annotation to the image of its name: beside it, or else the only one."""
     real, name_of = os.path.realpath(layout.root), names_under(layout.root)
-    images = {job.item.path: job.item for job in jobs}
-    owners = layout.owners | {item.mask: path for path, item in images.items() if item.mask}
+    images = {job.sample.path: job.sample for job in jobs}
+    owners = layout.owners | {sample.mask: path for path, sample in images.items() if sample.mask}
     namesakes: dict[object, str | None] = {}
-    for path, item in images.items() if extras else ():
-        for key in _keys(item):
+    for path, sample in images.items() if extras else ():
+        for key in _keys(sample):
             namesakes[key] = None if key in namesakes else path
     for job in with_more([*jobs, *extras]):
-        path, owner = job.item.path, None
+        path, owner = job.sample.path, None
         if path not in images:
-            owner = owners.get(path) or next(filter(None, map(namesakes.get, _keys(job.item))), None)
+            owner = owners.get(path) or next(filter(None, map(namesakes.get, _keys(job.sample))), None)
         job.source = Source(real, name_of(path), owner and name_of(owner))
 
 
-def _keys(item: Item) -> tuple[object, object]:
-    return (folder_of(item.relative), stem := image_stem(item.relative)), stem
+def _keys(sample: Sample) -> tuple[object, object]:
+    return (folder_of(sample.relative), stem := image_stem(sample.relative)), stem
 
 
 def refuse_clashes(jobs: Iterable[Job]) -> None:
     first: dict[str, Job] = {}
     for job in jobs:
         other = first.setdefault(job.target, job)
-        if other.item.path != job.item.path:
+        if other.sample.path != job.sample.path:
             for one, two in (job, other), (other, job):
-                one.error = f"its output {job.target} would also be that of {two.item.path}. Rename one of them."
+                one.error = f"its output {job.target} would also be that of {two.sample.path}. Rename one of them."
 
 
 def plan(jobs: Sequence[Job], outputs: OutputFolder, overwrite: bool) -> None:
     for job in jobs:
-        job.stamp = source_stamp(job.item.path)
-        state = outputs.state(job.target, job.item.path, job.settings, job.item.label)
+        job.stamp = source_stamp(job.sample.path)
+        state = outputs.state(job.target, job.sample.path, job.settings, job.sample.label)
         job.done = state is State.DONE and job.error is None
         refused = state is State.INPUT or (state in _REFUSALS and not overwrite)
         job.refusal = _REFUSALS[state].format(outputs.path(job.target)) if refused else None

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cyca.config.options import Shard
-from cyca.data.layout import Item, Layout
+from cyca.data.layout import Layout, Sample
 from cyca.errors import CycaError, UsageError, explain
 from cyca.inference.folder_jobs import COPIED, note_sources, plan, refuse_clashes, with_more
 from cyca.inference.folder_jobs import Job as Job
@@ -56,6 +56,16 @@ class Summary:
         return whole
 
 
+@dataclass(frozen=True)
+class Batching:
+    """Which part of a folder this process does, and whom it tells."""
+
+    shard: Shard
+    ranks: Ranks
+    overwrite: bool
+    on_record: OnRecord
+
+
 def check_output_folder(out: Path, src: Path | None) -> None:
     if out.exists() and not out.is_dir():
         raise UsageError(f"--out: {out} is a file. Name a folder.")
@@ -71,24 +81,25 @@ def write_folder(
     layout: Layout,
     jobs: Sequence[Job],
     outputs: OutputFolder,
-    stages_for: Callable[[Publish], Processor],
-    *,
+    processor_for: Callable[[Publish], Processor],
     label: str,
-    shard: Shard,
-    ranks: Ranks,
-    overwrite: bool,
-    on_record: OnRecord,
-    carried: Sequence[Item] = (),
-    made: Sequence[tuple[Item, bytes]] = (),
+    batching: Batching,
+    carried: Sequence[Sample] = (),
+    made: Sequence[tuple[Sample, bytes]] = (),
 ) -> Summary:
     """Do a shard's unfinished jobs, copy the `carried` files, and write the `made` ones beside them."""
-    start, summary = time.monotonic(), Summary(outputs.root)
-    extras = [Job(item, item.relative, COPIED) for item in carried]
-    extras += [Job(item, item.relative, digest_of_bytes(content), content=content) for item, content in made]
+    start, summary, on_record, overwrite = (
+        time.monotonic(),
+        Summary(outputs.root),
+        batching.on_record,
+        batching.overwrite,
+    )
+    extras = [Job(sample, sample.relative, COPIED) for sample in carried]
+    extras += [Job(sample, sample.relative, digest_of_bytes(content), content=content) for sample, content in made]
     refuse_clashes(with_more([*jobs, *extras]))
     note_sources(layout, jobs, extras)
     leftovers = Leftovers(outputs, layout, jobs, extras)
-    shard = ranks.part_of(shard, [job.target for job in jobs])
+    shard = batching.ranks.part_of(batching.shard, [job.target for job in jobs])
     jobs, extras = shard.of(jobs), list(shard.of(extras))
     with contextlib.ExitStack() as stack:
         publish = functools.partial(_publish, _begin(stack, leftovers, jobs, extras, overwrite), outputs)
@@ -97,7 +108,7 @@ def write_folder(
         _carry_over(extras, publish, summary, on_record)
         pending = [job for job in jobs if job.is_pending]
         outcomes: Iterator = (
-            stack.enter_context(contextlib.closing(stream(pending, stages_for(publish)))) if pending else iter(())
+            stack.enter_context(contextlib.closing(stream(pending, processor_for(publish)))) if pending else iter(())
         )
         advance = stack.enter_context(progress(label, len(jobs), finished := len(jobs) - len(pending)))
         for job in jobs:
@@ -106,16 +117,16 @@ def write_folder(
             if isinstance(outcome, dict):
                 summary.already_done += job.done
                 summary.written += not job.done
-                on_record({"src": "", "out": outputs.path(job.target), **outcome} | {"src": job.item.path})
+                on_record({"src": "", "out": outputs.path(job.target), **outcome} | {"src": job.sample.path})
             else:
                 job.error = str(outcome)
-                summary.fail(job.item.path, outcome, on_record)
+                summary.fail(job.sample.path, outcome, on_record)
             advance(finished)
         summary.removed = leftovers.tidy(
             [job for job in (*jobs, *extras) if not job.problem], overwrite, shard.total == 1
         )
     summary.seconds = time.monotonic() - start
-    return summary.merged(ranks)
+    return summary.merged(batching.ranks)
 
 
 def _begin(
@@ -149,12 +160,14 @@ def _carry_over(extras: Sequence[Job], publish: Publish, summary: Summary, on_re
     for job in extras:
         try:
             if job.is_pending:
-                publish(job, digest_of_file(job.item.path), Path(job.item.path) if job.content is None else job.content)
+                publish(
+                    job, digest_of_file(job.sample.path), Path(job.sample.path) if job.content is None else job.content
+                )
                 summary.carried_over += 1
         except (CycaError, FileNotFoundError, PermissionError) as error:
             job.error = explain(error)
         if job.problem:
-            summary.fail(job.item.path, job.problem, on_record)
+            summary.fail(job.sample.path, job.problem, on_record)
 
 
 def _publish(

@@ -34,7 +34,7 @@ class Leftovers:
 
     def revise_made_files(self) -> None:
         """These speak for the whole folder, and not only for this run's part of it."""
-        made = {job.item.path: job for job in self.jobs.values() if job.content is not None}
+        made = {job.sample.path: job for job in self.jobs.values() if job.content is not None}
         tables = self._tables() if made else {}
         for path in made.keys() - tables.keys():
             self._check_still_described(made[path].target, made[path].settings)
@@ -80,7 +80,7 @@ class Leftovers:
         name_of, by_stem = names_under(self.layout.root), {os.path.splitext(name)[0]: name for name in names}
         found: dict[str, list[tuple[bool, int, str]]] = {}
         for job in self.jobs.values():
-            found.setdefault(name_of(job.item.path), []).append((job.settings != COPIED, len(job.target), job.target))
+            found.setdefault(name_of(job.sample.path), []).append((job.settings != COPIED, len(job.target), job.target))
         redone = set(found)
         for entry, source in earlier:
             name = source.name if source else by_stem.get(os.path.splitext(entry.out)[0], "")

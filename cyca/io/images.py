@@ -15,11 +15,12 @@ from types import ModuleType
 
 import numpy as np
 
-from cyca.config.options import FORMAT_OF_SUFFIX, MAX_FILE_BYTES, STANDARD_STREAM, PathLike
+from cyca.config.options import MAX_FILE_BYTES, STANDARD_STREAM, PathLike
+from cyca.config.registry import FORMAT_OF_SUFFIX, FORMATS
 from cyca.errors import CycaError, explain, is_out_of_memory
 from cyca.io.formats import common
-from cyca.io.formats.picture import Picture as Picture
-from cyca.io.formats.picture import rescaled, unreadable
+from cyca.io.formats.image import Image as Image
+from cyca.io.formats.image import rescaled, unreadable
 
 _UNSUPPORTED = {
     "DICOM": ".dcm .dicom .ima",
@@ -34,21 +35,9 @@ _UNSUPPORTED = {
 _UNSUPPORTED_SUFFIXES = {suffix: name for name, suffixes in _UNSUPPORTED.items() for suffix in suffixes.split()}
 _CONVERT = "Convert it to PNG or TIFF"
 _TO_FRAMES = "Save its frames as images, as `ffmpeg -i VIDEO frames/%06d.png` does"
-_SIGNATURES = {
-    "png": rb"\x89PNG",
-    "jpeg": rb"\xff\xd8\xff",
-    "tiff": rb"II[*+]\0|MM\0[*+]",
-    "webp": rb"RIFF....WEBP",
-    "bmp": rb"BM",
-    "gif": rb"GIF8[79]a",
-    "avif": rb"....ftyp(?:....){0,8}avi[fs]",
-    "jpeg2000": rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51",
-    "jpegxl": rb"\0\0\0\x0cJXL |\xff\x0a",
-    "netpbm": rb"P[1-6]\s+[#\d]",
-}
-_SIGNATURE = re.compile(b"|".join(b"(?P<%b>%b)" % (kind.encode(), sign) for kind, sign in _SIGNATURES.items()), re.S)
+_SIGNATURE = re.compile(b"|".join(b"(?P<%b>%b)" % (name.encode(), FORMATS[name].signature) for name in FORMATS), re.S)
 _BY_CHANCE = ("bmp", "jpegxl", "netpbm")  # signatures so short that other files have them too
-_MODULES = {"tiff": "tiff", "avif": "deep", "jpeg2000": "deep", "jpegxl": "deep", "netpbm": "netpbm"}
+
 
 # The codecs' remarks about harmless quirks would reach standard error once per file.
 for _library in "imagecodecs", "tifffile":
@@ -83,14 +72,14 @@ def suffix_of(name: str) -> str:
     return ".nii.gz" if name.endswith(".nii.gz") else os.path.splitext(name)[1]
 
 
-def has_picture_suffix(name: str) -> bool:
+def has_image_suffix(name: str) -> bool:
     suffix = suffix_of(name)
     return suffix in FORMAT_OF_SUFFIX or suffix in _UNSUPPORTED_SUFFIXES
 
 
-def is_picture(path: str) -> bool:
+def is_image(path: str) -> bool:
     """Whether a file is meant as a picture, be it one that cyca can read or not."""
-    if has_picture_suffix(path):
+    if has_image_suffix(path):
         return True
     if suffix_of(path)[1:].isalpha() or not os.path.isfile(path) or not os.access(path, os.R_OK):
         return False
@@ -120,12 +109,12 @@ def read_input(path: str) -> bytes:
     return sys.stdin.buffer.read(MAX_FILE_BYTES) if path == STANDARD_STREAM else read_file(path)
 
 
-def read_picture(path: PathLike) -> Picture:
+def read_image(path: PathLike) -> Image:
     return decode(read_file(path))
 
 
 @_without_remarks()
-def decode(data: bytes, *, palette_indices: bool = False) -> Picture:
+def decode(data: bytes, *, palette_indices: bool = False) -> Image:
     """Decode a file's bytes. `palette_indices` is for masks, whose values stay as they are stored."""
     if not data:
         raise CycaError("the file is empty. Copy it again, or remove it.")
@@ -171,32 +160,32 @@ def _format_of(data: bytes) -> str | None:
 @functools.cache
 def _module_for(kind: str) -> ModuleType:
     """Imported on demand, since tifffile is slow to load."""
-    return importlib.import_module(f"cyca.io.formats.{_MODULES.get(kind, 'common')}")
+    return importlib.import_module(f"cyca.io.formats.{FORMATS[kind].codec}")
 
 
-def losses_in(picture: Picture, kind: str) -> list[str]:
+def losses_in(image: Image, kind: str) -> list[str]:
     """What writing a picture in a format would drop."""
     lost = {
-        "16-bit depth": picture.pixels.dtype == np.uint16 and kind in ("jpeg", "webp", "bmp", "gif"),
-        "four lowest bits": picture.pixels.dtype == np.uint16 and kind == "avif" != picture.format,
-        "colours": picture.pixels.shape[2] == 3 and kind == "gif" != picture.format,
-        "alpha": picture.alpha is not None and kind in ("jpeg", "netpbm"),
-        "place on the map": picture.native.get("geo") and kind != "tiff",
-        "mask of valid pixels": "valid" in picture.native and kind != "tiff",
+        "16-bit depth": image.pixels.dtype == np.uint16 and kind in ("jpeg", "webp", "bmp", "gif"),
+        "four lowest bits": image.pixels.dtype == np.uint16 and kind == "avif" != image.format,
+        "colours": image.pixels.shape[2] == 3 and kind == "gif" != image.format,
+        "alpha": image.alpha is not None and kind in ("jpeg", "netpbm"),
+        "place on the map": image.native.get("geo") and kind != "tiff",
+        "mask of valid pixels": "valid" in image.native and kind != "tiff",
     }
     return [name for name, is_lost in lost.items() if is_lost]
 
 
-def encode(picture: Picture, kind: str) -> bytes:
-    lost, pixels, tags = losses_in(picture, kind), picture.pixels, dict(picture.tags)
-    alpha = None if "alpha" in lost else picture.alpha
+def encode(image: Image, kind: str) -> bytes:
+    lost, pixels, tags = losses_in(image, kind), image.pixels, dict(image.tags)
+    alpha = None if "alpha" in lost else image.alpha
     if "16-bit depth" in lost:
         pixels, alpha = rescaled(pixels, 65535, 255), None if alpha is None else rescaled(alpha, 65535, 255)
     if tags.get("icc_profile", b"")[16:20] != (b"RGB " if pixels.shape[2] == 3 else b"GRAY"):
         tags.pop("icc_profile", None)
-    native = picture.native if kind == picture.format else {}
+    native = image.native if kind == image.format else {}
     try:
-        return _module_for(kind).write(replace(picture, pixels=pixels, alpha=alpha, tags=tags, native=native), kind)
+        return _module_for(kind).write(replace(image, pixels=pixels, alpha=alpha, tags=tags, native=native), kind)
     except (OSError, ValueError, RuntimeError) as error:
         if is_out_of_memory(error):
             raise MemoryError from None

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 Range = tuple[int, int]
 FULL_RANGE = {torch.uint8: (0, 255), torch.uint16: (0, 65_535)}
+IGNORED = 255  # the label of a pixel that has no class
 LUMA = (0.299, 0.587, 0.114)
 
 
@@ -81,3 +82,15 @@ def pad_for(x: Tensor, multiple: int, smallest: int) -> Tensor:
     for axis in 1, 2:
         x = x.index_select(axis, mirror_indices(x.shape[axis], multiple, smallest, x.device))
     return x
+
+
+def resize_labels(labels: Tensor, size: tuple[int, ...]) -> Tensor:
+    """NHW labels at another size. Each is one of the originals: ids are never blended."""
+    return F.interpolate(labels[:, None].byte(), tuple(size), mode="nearest-exact")[:, 0]
+
+
+def class_frequencies(labels: Tensor) -> Tensor:
+    """[N, 256]: how much of each image each value covers."""
+    flat = labels.flatten(1).long()
+    counts = torch.zeros(len(flat), IGNORED + 1, device=flat.device)
+    return counts.scatter_add_(1, flat, torch.ones_like(flat, dtype=counts.dtype)) / flat.shape[1]

@@ -9,34 +9,39 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cyca.config.schema import Optimisation, Positive, Share, Weight
+from cyca.config.schema import Fraction, Optimisation, Positive, Weight, setting
 from cyca.engine.loaders import Loader
 from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam, model_groups
 from cyca.models.base import TaskModel
 
-POSITIONS = 512
+POSITIONS = 512  # of a feature map, that the discriminator is shown
+MOST_ENCODED = 100_000  # source images whose fixed features are kept in memory
+FADE_IN = 5  # DANN's schedule, 2 / (1 + exp(-10 p)) - 1, is tanh(5 p)
+Widths = Annotated[tuple[Annotated[int, Field(ge=1, le=8192)], ...], Field(min_length=1, max_length=8)]
 
 
 class Alignment(Optimisation, frozen=True):
-    alignment: Weight = 1.0
-    loss: Literal["inverted", "minimax", "confusion"] = "inverted"
-    discriminator_widths: tuple[Annotated[int, Field(ge=1, le=8192)], ...] = Field(
-        default=(500, 500), min_length=1, max_length=8
-    )
-    discriminator_rate: Positive = 2e-4
-    beta1: Annotated[float, Field(ge=0, lt=1)] = 0.5
-    gate_window: int = Field(default=1, ge=1, le=10_000)
+    alignment: Weight = setting(1.0, "The weight of the encoder's adversarial loss.")
+    loss: Literal["inverted", "minimax", "confusion"] = setting("inverted", "The form of that loss.")
+    discriminator_widths: Widths = setting((500, 500), "The discriminator's hidden layers.")
+    discriminator_rate: Positive = setting(2e-4, "The discriminator's learning rate.")
+    beta1: float = setting(0.5, "Adam's first decay in adversarial steps.", ge=0, lt=1)
+    gate_window: int = setting(1, "The steps over which the discriminator's accuracy is averaged.", ge=1, le=10_000)
 
 
 class Adversarial(Alignment, frozen=True):
-    sharing: Literal["untied", "partly", "tied"] = "untied"
-    tied_layers: int = Field(default=1, ge=1)
-    reads: Literal["features", "logits"] = "features"
-    train_head: bool = False
-    gate: Share = 0.0
-    average_decay: Share = 0.0
-    smoothing: Share = 0.0
-    balance: Share = 0.0
+    sharing: Literal["untied", "partly", "tied"] = setting("untied", "Whether both domains have the same encoder.")
+    tied_layers: int = setting(1, "How many of the first layers with weights `partly` ties.", ge=1)
+    reads: Literal["features", "logits"] = setting("features", "What the discriminator is shown.")
+    train_head: bool = setting(False, "Whether an untied model's last layer is trained, as in the authors' code.")
+    gate: Fraction = setting(0.0, "Alignment counts only while the discriminator's accuracy is this high.")
+    average_decay: Fraction = 0.0
+    smoothing: Fraction = 0.0
+    balance: Fraction = 0.0
+
+    @property
+    def trains_on_source(self) -> bool:
+        return self.sharing == "tied"
 
     def unused(self) -> set[str]:
         by_sharing = {"untied": {"tied_layers", "smoothing"}, "partly": set(), "tied": {"tied_layers", "train_head"}}
@@ -72,7 +77,7 @@ class DomainDiscriminator(nn.Module):
     def learn(
         self, source: Tensor, target: Tensor, update: Update, weights: Tensor | float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        """One step on L_D = -log D(source) - log(1 - D(target)), halved. Returns it and the recent accuracy."""
+        """One step on L_adv_D (eq. 2), halved. Returns it and the recent accuracy."""
         on_source, on_target = self(torch.cat([source.detach(), target.detach()])).split([len(source), len(target)])
         loss = ((weights * F.softplus(-on_source)).mean() + F.softplus(on_target).mean()) / 2
         update(loss, self.optimiser)
@@ -81,17 +86,20 @@ class DomainDiscriminator(nn.Module):
         return loss, self.recent.mean()
 
     def fool(self, source: Tensor, target: Tensor) -> Tensor:
-        """The encoder's loss L_M."""
+        """The encoder's loss L_adv_M."""
         on_target = self(target)
-        if self.settings.loss == "inverted":
+        if self.settings.loss == "inverted":  # eq. 7
             return F.softplus(-on_target).mean()
         on_source = self(source)
-        if self.settings.loss == "minimax":
+        if self.settings.loss == "minimax":  # eq. 6
             return -(F.softplus(-on_source).mean() + F.softplus(on_target).mean()) / 2
-        return sum((F.softplus(logit) + F.softplus(-logit)).mean() for logit in (on_source, on_target)) / 4  # type: ignore[return-value]
+        first, second = ((F.softplus(logit) + F.softplus(-logit)).mean() for logit in (on_source, on_target))
+        return (first + second) / 4  # domain confusion, eq. 8
 
 
 class Adda(Method):
+    """With the default settings, this is the second and third line of eq. 9."""
+
     Settings = Adversarial
 
     def __init__(self, model: TaskModel, source: Loader, target: Loader, settings: Adversarial) -> None:
@@ -99,13 +107,13 @@ class Adda(Method):
         self.model, self.source, self.target, self.settings = model, source, target, settings
         self.view = source.training_view
         features, logits, _ = source.read(model, torch.arange(1))
-        self.adversary = DomainDiscriminator(self._shown(features, logits).shape[1], settings, source.device)
+        self.discriminator = DomainDiscriminator(self._shown(features, logits).shape[1], settings, source.device)
         self.source_model = model if settings.sharing == "tied" else self._untie()
         if settings.sharing != "tied" and not settings.train_head:
             model.head.requires_grad_(False)
         groups = model_groups(model, settings.learning_rate, settings.encoder_share)
-        self.optimisers = [adam(groups, settings.weight_decay, settings.beta1), self.adversary.optimiser]
-        self.average = Ema(model, settings.average_decay) if settings.average_decay else None
+        self.optimisers = [adam(groups, settings.weight_decay, settings.beta1), self.discriminator.optimiser]
+        self.ema = Ema(model, settings.average_decay) if settings.average_decay else None
         self._fixed: Tensor | None = None
 
     def _untie(self) -> TaskModel:
@@ -143,7 +151,7 @@ class Adda(Method):
         self.source.turn_to(step)
         self.target.turn_to(step)
         # An untied source encoder never changes, so its output is worked out once.
-        whole = len(self.source) == len(self.source.images) <= 100_000 and not self.source.of_scenes
+        whole = len(self.source) == len(self.source.images) <= MOST_ENCODED and not self.source.crops
         if self._fixed is None and self.settings.sharing == "untied" and whole:
             passes = self.source.passes(self.source_model, torch.arange(len(self.source)))
             self._fixed = torch.cat(
@@ -154,7 +162,7 @@ class Adda(Method):
             ).cpu()
 
     def fetch(self, draw: Draw) -> Batch:
-        size, balance = self.settings.batch_size, 0 if self.source.of_scenes else self.settings.balance
+        size, balance = self.settings.batch_size, 0 if self.source.objective.balances else self.settings.balance
         chosen, others = draw(self.source.weights(balance), size), draw(self.target.weights(0), size)
         xt, yt = self.target.take(others, self.view)
         if self._fixed is not None:
@@ -175,11 +183,11 @@ class Adda(Method):
             else:
                 features, logits = self.source_model.trained_forward(xs)
                 source, target = self._shown(features, logits), self._shown(*self.model.trained_forward(xt))
-            if settings.sharing != "untied":  # shared layers must go on doing the source's task
-                losses["task"] = self.source.task.loss(logits, ys, settings.smoothing, settings.balance)
-        losses["discriminator"], accuracy = self.adversary.learn(source, target, update)
-        losses["alignment"] = self.adversary.fool(source, target)
+            if settings.sharing != "untied":  # shared layers must go on doing the source's task: L_cls, eq. 1
+                losses["task"] = self.source.objective.loss(logits, ys, settings.smoothing, settings.balance)
+        losses["discriminator"], accuracy = self.discriminator.learn(source, target, update)
+        losses["alignment"] = self.discriminator.fool(source, target)
         # With shared layers, alignment fades in as in DANN, while the discriminator finds its feet.
-        weight = settings.alignment * (torch.tanh(5 * progress) if settings.sharing == "tied" else 1)
+        weight = settings.alignment * (torch.tanh(FADE_IN * progress) if settings.sharing == "tied" else 1)
         update(losses.get("task", 0) + weight * losses["alignment"], self.optimisers[0], accuracy >= settings.gate)
         return losses | {"discriminator accuracy": accuracy}

@@ -1,58 +1,58 @@
 """The pixel level of CyCADA (Hoffman et al., 2018). CycleGAN (Zhu et al., 2017) is the same step with other weights."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from pydantic import BaseModel, Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cyca.config.schema import Positive, Share, Weight
+from cyca.config.schema import Fraction, Positive, Settings, Steps, Weight, setting
 from cyca.engine.crop_loader import CropLoader, as_signed
 from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam
-from cyca.io.pixels import like
+from cyca.io.pixels import class_frequencies, like, resize_labels
 from cyca.methods.appearance_losses import Moments, Texture, blemishes
 from cyca.models.discriminators import PatchDiscriminator
 from cyca.models.generators import Generator
 from cyca.models.ops import TrainingOps
-from cyca.tasks.segmentation import class_frequencies, resize_labels
 
-LEAST_SHARE = 0.002  # of each domain, for a kind of region to be compared at all
+LEAST_FREQUENCY = 0.002  # of each domain, for a kind of region to be compared at all
 ANCHORED_FRACTION = 1 / 8  # of the run, over which the anchor loss fades out
+RARE_FREQUENCY = 0.05  # rarer kinds of region are weighted up no further
+STEPS_PER_COUNT = 500
 
 
-class Translation(BaseModel, frozen=True, extra="forbid"):
+class Translation(Settings, frozen=True):
     """The defaults are CycleGAN's."""
 
-    steps: int = Field(default=2000, ge=1, le=10**9)
-    batch_size: int = Field(default=1, ge=1, le=65_536)
-    crop: int = Field(default=256, ge=32, le=4096)
-    learning_rate: Positive = 2e-4
-    critic_rate: Positive = 2e-4
-    beta1: Annotated[float, Field(ge=0, lt=1)] = 0.5
-    weight_decay: Weight = 0.0
-    average_decay: Share = 0.0
-    warm_up: Share = 0.0  # of the run
-    adversarial: Weight = 1.0
-    cycle: Weight = 10.0
-    cycle_slack: Weight = 0.0  # errors under this count as squares. Plain L1 holds a generator at the identity.
-    identity: Weight = 5.0
-    semantic: Weight = 0.0
-    anchor: Weight = 0.0  # holds the output to the input at first, so that training does not set out inverted
-    moments: Weight = 0.0
-    halo: Weight = 0.0
-    semantic_images: int = Field(default=0, ge=0)  # of each batch; 0 is all
-    critic_width: int = Field(default=64, ge=1, le=512)
-    critic_norm: bool = True
-    regions: int = Field(default=0, ge=0, le=255)  # clusters for the discriminator, where no labeler gives classes
-    pool: int = Field(default=50, ge=0, le=1000)
+    steps: Steps = 2000
+    batch_size: int = setting(1, "The crops of each domain in one step.", ge=1, le=65_536)
+    crop: int = setting(256, "The side of a crop, in pixels.", ge=32, le=4096)
+    learning_rate: Positive = setting(2e-4, "The generators' rate. It falls to zero over the second half of the run.")
+    critic_rate: Positive = setting(2e-4, "The discriminators' rate.")
+    beta1: float = setting(0.5, "Adam's first decay.", ge=0, lt=1)
+    weight_decay: Weight = setting(0.0, "The weight decay of AdamW.")
+    average_decay: Fraction = setting(0.0, "The decay of the generators' moving average (EMA), which is the result.")
+    warm_up: Fraction = setting(0.0, "The fraction of the run over which the rates rise.")
+    adversarial: Weight = setting(1.0, "The weight of L_GAN.")
+    cycle: Weight = setting(10.0, "The weight of L_cyc.")
+    cycle_slack: Weight = setting(0.0, "Smaller cycle errors count as squares, since L1 favours the identity.")
+    identity: Weight = setting(5.0, "The weight of CycleGAN's identity loss.")
+    semantic: Weight = setting(0.0, "The weight of L_sem, by which the labeler's predictions must not change.")
+    anchor: Weight = setting(0.0, "The weight of L1 to the input at first, so that training does not start inverted.")
+    moments: Weight = setting(0.0, "The weight of matching each kind of region's colour and texture to the target's.")
+    halo: Weight = setting(0.0, "The weight of the penalty on new edges and crushed shadows.")
+    semantic_images: int = setting(0, "How many images of a batch get L_sem. 0 is all.", ge=0)
+    critic_width: int = setting(64, "The channels of the discriminators' first layer.", ge=1, le=512)
+    critic_norm: bool = setting(True, "Whether the discriminators have instance norm, which hides colour from them.")
+    regions: int = setting(0, "The clusters that regions are judged by, where no labeler gives classes.", ge=0, le=255)
+    pool: int = setting(50, "How many earlier fakes the discriminators may be shown.", ge=0, le=1000)
 
     def unused(self) -> set[str]:
         return set() if self.semantic else {"semantic_images"}
 
 
-class Pool(nn.Module):
+class ImagePool(nn.Module):
     """Earlier fakes for the discriminator (Shrivastava et al., 2017), with their maps."""
 
     count: Tensor
@@ -103,26 +103,28 @@ class CycleGan(Method):
         super().__init__()
         self.loaders, self.settings, self.labeler = loaders, settings, labeler
         self.generators: Any = nn.ModuleList(generators)
-        # Run state is keyed by this name for the discriminators.
-        self.critics, self.pools = nn.ModuleList(), nn.ModuleList()
+        self.discriminators, self.pools = nn.ModuleList(), nn.ModuleList()
         for generator, loader in zip(generators, loaders, strict=True):
             loader.turn_to(0)
             channels, halvings = generator.shape.out_channels, min(max(min(loader.crop).bit_length() - 4, 1), 3)
-            self.critics.append(
+            self.discriminators.append(
                 PatchDiscriminator(channels, kinds, settings.critic_width, halvings, settings.critic_norm)
             )
             regions = loader.take(torch.arange(1))[1][0]
-            self.pools.append(Pool(settings.pool, torch.empty(channels, *loader.crop), regions))
+            self.pools.append(ImagePool(settings.pool, torch.empty(channels, *loader.crop), regions))
         self.moments = nn.ModuleList(
             Moments(one.shape.out_channels, kinds, texture) for one in generators if settings.moments
         )
         self.register_buffer("shared", torch.ones(kinds))
         self.to(device)
         self.generators.to(memory_format=torch.channels_last)
-        self.average = Ema(self.generators, settings.average_decay)
+        self.ema = Ema(self.generators, settings.average_decay)
         self.optimisers = [
             adam([(networks.parameters(), rate)], settings.weight_decay, settings.beta1)
-            for networks, rate in ((self.generators, settings.learning_rate), (self.critics, settings.critic_rate))
+            for networks, rate in (
+                (self.generators, settings.learning_rate),
+                (self.discriminators, settings.critic_rate),
+            )
         ]
 
     def rate_at(self, progress: float) -> float:
@@ -131,8 +133,10 @@ class CycleGan(Method):
     def prepare(self, step: int, progress: float) -> None:
         for loader in self.loaders:
             loader.turn_to(step)
-        if len(self.shared) > 1 and step % 500 == 0:
-            self.shared.copy_(torch.minimum(*(one.shares(len(self.shared)) for one in self.loaders)) > LEAST_SHARE)
+        if len(self.shared) > 1 and step % STEPS_PER_COUNT == 0:
+            self.shared.copy_(
+                torch.minimum(*(one.frequencies(len(self.shared)) for one in self.loaders)) > LEAST_FREQUENCY
+            )
 
     def fetch(self, draw: Draw) -> Batch:
         batch = {}
@@ -166,7 +170,7 @@ class CycleGan(Method):
         losses = {"identity": F.l1_loss(same[0], like(real[other], same[0]))} if same else {}
         returned = back.run(ops, like(fake, real[other])).float()
         losses["cycle"] = F.smooth_l1_loss(like(returned, x), x, beta=settings.cycle_slack)  # L_cyc, eq. 3
-        losses["adversarial"] = self._squares(self.critics[side](fake), maps[side], 1)  # L_GAN, eq. 2
+        losses["adversarial"] = self._squares(self.discriminators[side](fake), maps[side], 1)  # L_GAN, eq. 2
         if settings.anchor:
             losses["anchor"] = F.l1_loss(fake, like(x, fake))
         if settings.moments:
@@ -183,7 +187,7 @@ class CycleGan(Method):
 
     def _discriminator_loss(self, side: int, fake: Tensor, real: list[Tensor], maps: list[Tensor]) -> Tensor:
         fake, regions = self.pools[side](fake, maps[side])
-        on_real, on_fake = self.critics[side](torch.cat([like(real[1 - side], fake), fake])).chunk(2)
+        on_real, on_fake = self.discriminators[side](torch.cat([like(real[1 - side], fake), fake])).chunk(2)
         return (self._squares(on_real, maps[1 - side], 1) + self._squares(on_fake, regions, 0)) / 2
 
     def _squares(self, scores: Tensor, regions: Tensor, wanted: int) -> Tensor:
@@ -194,5 +198,5 @@ class CycleGan(Method):
         if scores.shape[1] == 1:
             return (scores - wanted).square().mean()
         kinds = resize_labels(regions, scores.shape[2:]).long()
-        weights = (self.shared / (class_frequencies(kinds).mean(0)[: len(self.shared)] + 0.05))[kinds]
+        weights = (self.shared / (class_frequencies(kinds).mean(0)[: len(self.shared)] + RARE_FREQUENCY))[kinds]
         return (weights * (scores.gather(1, kinds[:, None])[:, 0] - wanted).square()).sum() / weights.sum().clamp(min=1)

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 from cyca.data.dataset import turn_in_class
 from cyca.engine.loaders import Loader, balancing_weights
-from cyca.methods.neighbours import cohesion, mutual_neighbours, smoothed
 from cyca.models.base import TaskModel
+from cyca.selection.neighbours import cohesion, mutual_neighbours, smoothed
 
 ROUNDS = 24
 AXES = 384
@@ -38,9 +38,9 @@ def fit_head(source: Tensor, labels: Tensor, target: Tensor, classes: int) -> tu
         say = min(per_class / 15, 1)
         for done in range(1, ROUNDS + 1):
             votes = smoothed(F.linear(x[len(source) :], weight, bias).softmax(1), *graph, 2)
-            guesses, trust = _trusted(votes, *graph, min(done / (ROUNDS - 1), 1))
+            pseudo_labels, trust = _trusted(votes, *graph, min(done / (ROUNDS - 1), 1))
             shares = torch.cat([known, say * trust]) / (1 + say)
-            weight, bias = _nearest_mean(x, torch.cat([labels, guesses]), shares, classes)
+            weight, bias = _nearest_mean(x, torch.cat([labels, pseudo_labels]), shares, classes)
     weight = weight @ axes.T
     return weight, bias - weight @ centre
 
@@ -64,17 +64,17 @@ def _trusted(votes: Tensor, nearest: Tensor, mutual: Tensor, share: float) -> tu
     in the same way, from the fringes of others. So it is done only as far as the guesses are even already, and only
     for classes whose members are each other's neighbours.
     """
-    confidence, guesses = votes.max(1)
-    counts = guesses.bincount()
-    spread = torch.special.entr(counts / len(guesses)).sum().exp().item() / votes.shape[1]
+    confidence, pseudo_labels = votes.max(1)
+    counts = pseudo_labels.bincount()
+    spread = torch.special.entr(counts / len(pseudo_labels)).sum().exp().item() / votes.shape[1]
     evenness = min(max((spread - 0.65) / 0.2, 0), 1)
-    trust = balancing_weights(guesses, evenness) * confidence**2
-    trust *= cohesion(guesses, nearest, mutual, votes.shape[1])[guesses] ** 4
+    trust = balancing_weights(pseudo_labels, evenness) * confidence**2
+    trust *= cohesion(pseudo_labels, nearest, mutual, votes.shape[1])[pseudo_labels] ** 4
     order = confidence.argsort(descending=True, stable=True)
-    rank = torch.empty_like(guesses)
-    rank[order] = turn_in_class(guesses[order].cpu()).to(rank.device)
-    trust *= rank < (1 - evenness * (1 - share)) * counts[guesses]  # the surest of each class go first
-    return guesses, trust / trust.sum()
+    rank = torch.empty_like(pseudo_labels)
+    rank[order] = turn_in_class(pseudo_labels[order].cpu()).to(rank.device)
+    trust *= rank < (1 - evenness * (1 - share)) * counts[pseudo_labels]  # the surest of each class go first
+    return pseudo_labels, trust / trust.sum()
 
 
 @torch.no_grad()

@@ -1,13 +1,13 @@
 """M-ADA (Qiao et al., 2020): meta-learning on the source and on adversarial domains that are made as it goes."""
 
 import logging
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import torch
-from pydantic import Field, model_validator
+from pydantic import model_validator
 from torch import Tensor, nn
 
-from cyca.config.schema import Optimisation, Weight
+from cyca.config.schema import Optimisation, Weight, setting
 from cyca.data.dataset import as_unit
 from cyca.engine.loaders import Loader
 from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam, model_groups
@@ -25,13 +25,13 @@ SMOOTH_ASCENT = {"ascent_cells": 8, "ascent_levels": 6, "clip": False}
 
 
 class MadaSettings(Optimisation, Ascent, frozen=True):
-    domains: int = Field(default=3, ge=1, le=20)
-    domain_spacing: Annotated[float, Field(gt=0, le=0.5)] = 0.08  # of the run, between one domain and the next
-    domain_images: int = Field(default=3000, ge=1)
-    meta_rate: Weight = 1e-4
-    second_order: bool = True
-    meta_test: Literal["sum", "mean"] = "sum"
-    smooth_ascent: bool = False
+    domains: int = setting(3, "K, the number of adversarial domains.", ge=1, le=20)
+    domain_spacing: float = setting(0.08, "The fraction of the run between one domain and the next.", gt=0, le=0.5)
+    domain_images: int = setting(3000, "The most images in one domain.", ge=1)
+    meta_rate: Weight = setting(1e-4, "Eta, the size of the meta-train step.")
+    second_order: bool = setting(True, "Whether the gradient flows through that step's own gradient.")
+    meta_test: Literal["sum", "mean"] = setting("sum", "The paper's sum over the domains, or its code's mean.")
+    smooth_ascent: bool = setting(False, "True presets `ascent_cells = 8`, `ascent_levels = 6` and `clip = false`.")
 
     @model_validator(mode="before")
     @classmethod
@@ -52,7 +52,9 @@ class MadaSettings(Optimisation, Ascent, frozen=True):
         return self.model_copy(update={name: max(int(min(usual[name], limits[name])), 2) for name in usual})
 
 
-class _Late(nn.Module):
+class _TrainedPart(nn.Module):
+    """`functional_call` runs a module's `forward` alone."""
+
     def __init__(self, model: TaskModel) -> None:
         super().__init__()
         self.model = model
@@ -70,7 +72,7 @@ class Mada(Method):
     def __init__(self, model: TaskModel, source: Loader, settings: MadaSettings) -> None:
         super().__init__()
         self.model, self.source, self.settings = model, source, settings
-        self.average = Ema(model, settings.average_decay)
+        self.ema = Ema(model, settings.average_decay)
         self.optimisers = [
             adam(model_groups(model, settings.learning_rate, settings.encoder_share), settings.weight_decay)
         ]
@@ -90,8 +92,8 @@ class Mada(Method):
         try:
             with mixed_precision(self.source.device, self.source.mixed):
                 loss = self.model.eval().trained_forward(self.model.frozen_forward(x))[1].square().mean()
-            slopes = torch.autograd.grad(loss, trained, create_graph=True, allow_unused=True)
-            if parts := [slope.square().sum() for slope in slopes if slope is not None]:
+            gradients = torch.autograd.grad(loss, trained, create_graph=True, allow_unused=True)
+            if parts := [gradient.square().sum() for gradient in gradients if gradient is not None]:
                 torch.autograd.grad(torch.stack(parts).sum(), trained, allow_unused=True)
         except RuntimeError, NotImplementedError:
             log.info("An operator in this network has no second derivative, so the meta step is of first order.")
@@ -121,7 +123,7 @@ class Mada(Method):
             for start in range(0, count, chunk := max(self.source.chunk // 4, 1)):
                 part = slice(start, start + chunk)
                 x[part] = ascend(
-                    x[part].to(device), y[part].to(device), self.model, self.source.task, settings, autoencoder
+                    x[part].to(device), y[part].to(device), self.model, self.source.objective, settings, autoencoder
                 )
                 advance(start)
         self.model.train()
@@ -137,27 +139,29 @@ class Mada(Method):
         return {"x": x, "y": y, "x+": self.images[chosen], "y+": self.labels[chosen], "made": self.made}
 
     def step(self, batch: Batch, progress: Tensor, update: Update) -> Losses:
-        settings, task, network = self.settings, self.source.task, _Late(self.model)
+        settings, objective, network = self.settings, self.source.objective, _TrainedPart(self.model)
         x, y = self.source.prepare(batch["x"], batch["y"], self.source.training_view)
-        on_source = task.loss(network(x), y, settings.smoothing, settings.balance)
+        on_source = objective.loss(network(x), y, settings.smoothing, settings.balance)
         stepped = {}
-        if settings.meta_rate:
+        if settings.meta_rate:  # meta-train, eq. 8
             trained = {name: one for name, one in network.named_parameters() if one.requires_grad}
             with torch.autocast(x.device.type, enabled=False):
-                slopes = torch.autograd.grad(
+                gradients = torch.autograd.grad(
                     on_source,
                     list(trained.values()),
                     retain_graph=True,
                     create_graph=self.second_order,
                     allow_unused=True,
                 )
-            pairs = zip(trained.items(), slopes, strict=True)
+            pairs = zip(trained.items(), gradients, strict=True)
             stepped = {
-                name: one.sub(slope, alpha=settings.meta_rate) for (name, one), slope in pairs if slope is not None
+                name: one.sub(gradient, alpha=settings.meta_rate)
+                for (name, one), gradient in pairs
+                if gradient is not None
             }
         logits = torch.func.functional_call(network, stepped, self.model.frozen_forward(batch["x+"].float()))
-        on_made = task.loss(logits, batch["y+"], settings.smoothing, settings.balance)
-        # One batch drawn evenly from k domains, times k, stands for the paper's sum over them.
+        on_made = objective.loss(logits, batch["y+"], settings.smoothing, settings.balance)  # meta-test
+        # Meta-update, eq. 9. One batch drawn evenly from k domains, times k, stands for the sum over them.
         weight = batch["made"] if settings.meta_test == "sum" else batch["made"].clamp(max=1)
         update((on_source + weight * on_made) / (1 if settings.meta_test == "sum" else 1 + weight), self.optimisers[0])
         return {"task": on_source, "meta-test": on_made}

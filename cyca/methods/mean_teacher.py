@@ -4,27 +4,30 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cyca.config.schema import Optimisation, Share, Weight
+from cyca.config.schema import Fraction, Optimisation, Weight, setting
 from cyca.engine.loaders import Loader
 from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam, model_groups
+from cyca.io.pixels import IGNORED, class_frequencies, resize_labels
 from cyca.methods.adda import Alignment, DomainDiscriminator
 from cyca.models.base import TaskModel
-from cyca.tasks.segmentation import IGNORED, class_frequencies, resize_labels
 
+# A class under this frequency is held near where it began, give or take this much on a log scale.
 RARE, LEEWAY = 0.04, 0.15
+COUNTING_RATE, BIAS_RATE, MOST_BIAS = 0.04, 0.03, 3  # slow, since one batch shows few of the rare classes
+NEGLIGIBLE = 5e-4  # of the pixels
 
 
 class MeanTeacherSettings(Alignment, frozen=True):
     alignment: Weight = 0.01
-    gate: Share = 0.6
-    consistency: Weight = 1.0
-    confidence: Share = 0.0
-    target_balance: Share = 0.3
-    mixing: Share = 0.5  # of a source image's classes that are pasted on a target image
-    matching: Weight = 1.5  # how far the source moves to the target's statistics, at most
-    source_first: Share = 0.2
-    holds_shares: bool = True
-    tutor: bool = True  # whether the default backbone may label the target for another
+    gate: Fraction = setting(0.6, "Alignment counts only while the discriminator's accuracy is this high.")
+    consistency: Weight = setting(1.0, "The weight of the loss on pseudo-labels.")
+    confidence: Fraction = setting(0.0, "The probability that a pseudo-label needs.")
+    target_balance: Fraction = setting(0.3, "`balance` for pseudo-labels. Too much makes small things swell.")
+    mixing: Fraction = setting(0.5, "The fraction of a source image's classes that is pasted on a target (ClassMix).")
+    matching: Weight = setting(1.5, "How far source images move towards the target's channel statistics, at most.")
+    source_first: Fraction = setting(0.2, "The fraction of the run for which only the matched source is learnt.")
+    holds_shares: bool = setting(True, "Whether a bias on the teacher keeps rare classes near their first frequency.")
+    tutor: bool = setting(True, "Whether the default backbone is adapted first, as the teacher of any other.")
 
     def unused(self) -> set[str]:
         return (
@@ -34,21 +37,21 @@ class MeanTeacherSettings(Alignment, frozen=True):
 
 class MeanTeacher(Method):
     Settings = MeanTeacherSettings
-    shares: Tensor
-    first_shares: Tensor
+    frequencies: Tensor
+    first_frequencies: Tensor
     bias: Tensor
 
     def __init__(self, model: TaskModel, source: Loader, target: Loader, settings: MeanTeacherSettings) -> None:
         super().__init__()
         self.model, self.source, self.target, self.settings = model, source, target, settings
         classes = source.read(model, torch.arange(1))[1].shape[1]
-        self.adversary = DomainDiscriminator(classes, settings, source.device)
-        for name in "shares", "first_shares", "bias":
+        self.discriminator = DomainDiscriminator(classes, settings, source.device)
+        for name in "frequencies", "first_frequencies", "bias":
             self.register_buffer(name, torch.zeros(classes, device=source.device))
-        self.average = Ema(model, settings.average_decay)
-        self.average.network.snaps = False  # snapping its guesses again and again would wear thin things away
+        self.ema = Ema(model, settings.average_decay)
+        self.ema.network.snaps = False  # snapping its pseudo-labels again and again would wear thin things away
         groups = model_groups(model, settings.learning_rate, settings.encoder_share)
-        self.optimisers = [adam(groups, settings.weight_decay), self.adversary.optimiser]
+        self.optimisers = [adam(groups, settings.weight_decay), self.discriminator.optimiser]
 
     def prepare(self, step: int, progress: float) -> None:
         self.source.turn_to(step)
@@ -61,45 +64,49 @@ class MeanTeacher(Method):
         return {"xs": xs, "ys": ys, "xt": xt, "yt": yt}
 
     def step(self, batch: Batch, progress: Tensor, update: Update) -> Losses:
-        assert self.average is not None
-        settings, task = self.settings, self.source.task
+        assert self.ema is not None
+        settings, objective = self.settings, self.source.objective
         xs, ys = self.source.prepare(batch["xs"], batch["ys"], "strong")
-        xt, guesses = self.target.prepare(batch["xt"], batch["yt"], "weak")
+        xt, pseudo_labels = self.target.prepare(batch["xt"], batch["yt"], "weak")
         with torch.no_grad():
-            if not (taught := guesses.ndim == 3):  # by a tutor
-                logits = self.average.network.trained_forward(xt)[1] + self.bias[:, None, None]
-                confidence, guesses = logits.softmax(1).max(1)
+            if not (taught := pseudo_labels.ndim == 3):  # the target came with another teacher's labels
+                logits = self.ema.network.trained_forward(xt)[1] + self.bias[:, None, None]
+                confidence, pseudo_labels = logits.softmax(1).max(1)
                 self._hold_rare_classes(
-                    update.mean(class_frequencies(guesses).mean(0)), progress < settings.source_first
+                    update.mean(class_frequencies(pseudo_labels).mean(0)), progress < settings.source_first
                 )
-                guesses = torch.where(confidence >= settings.confidence, guesses, IGNORED).byte()
+                pseudo_labels = torch.where(confidence >= settings.confidence, pseudo_labels, IGNORED).byte()
             xs = _towards(xs, xt, settings.matching) if settings.matching else xs
-            mixed, guesses = _pasted(xs, ys, xt, guesses, settings.mixing) if settings.mixing else (xt, guesses)
+            mixed, pseudo_labels = (
+                _pasted(xs, ys, xt, pseudo_labels, settings.mixing) if settings.mixing else (xt, pseudo_labels)
+            )
         source, target = self.model.trained_forward(torch.cat([xs, self.target.disturb(mixed)]))[1].chunk(2)
         losses = {
-            "task": task.loss(source, ys, settings.smoothing, settings.balance),
-            "consistency": task.loss(target, guesses, 0.0, settings.balance if taught else settings.target_balance),
+            "task": objective.loss(source, ys, settings.smoothing, settings.balance),
+            "consistency": objective.loss(
+                target, pseudo_labels, 0.0, settings.balance if taught else settings.target_balance
+            ),
         }
-        # Until the matched source has mended the teacher's grossest mistakes, its guesses would only set them fast.
+        # Until the matched source has mended the teacher's grossest mistakes, its labels would only set them fast.
         total = (
             losses["task"]
             + settings.consistency * (taught or progress >= settings.source_first) * losses["consistency"]
         )
         if settings.alignment:
-            source, target = self.adversary.some_of(source), self.adversary.some_of(target)
-            losses["discriminator"], accuracy = self.adversary.learn(source, target, update)
-            losses |= {"alignment": self.adversary.fool(source, target), "discriminator accuracy": accuracy}
+            source, target = self.discriminator.some_of(source), self.discriminator.some_of(target)
+            losses["discriminator"], accuracy = self.discriminator.learn(source, target, update)
+            losses |= {"alignment": self.discriminator.fool(source, target), "discriminator accuracy": accuracy}
             total = total + settings.alignment * (accuracy >= settings.gate) * losses["alignment"]
         update(total, self.optimisers[0])
         return losses
 
     def _hold_rare_classes(self, counted: Tensor, waiting: Tensor) -> None:
-        """Left to itself, a model wears thin things away and swells small ones. A bias holds their shares."""
-        self.shares.lerp_(counted[: len(self.shares)], 0.04)
-        self.first_shares.copy_(torch.where(waiting, self.shares, self.first_shares))
-        drift = ((self.shares + 5e-4) / (self.first_shares + 5e-4)).log()
-        rare = (self.first_shares < RARE * self.first_shares.sum()) & self.settings.holds_shares
-        self.bias.sub_(0.03 * F.softshrink(drift, LEEWAY) * rare).clamp_(-3, 3)
+        """Left to itself, a model wears thin things away and swells small ones. A bias holds their frequencies."""
+        self.frequencies.lerp_(counted[: len(self.frequencies)], COUNTING_RATE)
+        self.first_frequencies.copy_(torch.where(waiting, self.frequencies, self.first_frequencies))
+        drift = ((self.frequencies + NEGLIGIBLE) / (self.first_frequencies + NEGLIGIBLE)).log()
+        rare = (self.first_frequencies < RARE * self.first_frequencies.sum()) & self.settings.holds_shares
+        self.bias.sub_(BIAS_RATE * F.softshrink(drift, LEEWAY) * rare).clamp_(-MOST_BIAS, MOST_BIAS)
 
 
 def _towards(xs: Tensor, xt: Tensor, reach: float) -> Tensor:
@@ -112,9 +119,9 @@ def _towards(xs: Tensor, xt: Tensor, reach: float) -> Tensor:
     return torch.addcmul((torch.lerp(mean, wanted_mean, part) - gain * mean).to(xs.dtype), xs, gain.to(xs.dtype))
 
 
-def _pasted(xs: Tensor, ys: Tensor, xt: Tensor, yt: Tensor, share: float) -> tuple[Tensor, Tensor]:
-    """ClassMix (Olsson et al., 2021): a random share of each source image's classes is pasted on a target image."""
-    chosen = torch.rand(len(ys), IGNORED + 1, device=ys.device) < share
+def _pasted(xs: Tensor, ys: Tensor, xt: Tensor, yt: Tensor, fraction: float) -> tuple[Tensor, Tensor]:
+    """ClassMix (Olsson et al., 2021): a random fraction of each source image's classes is pasted on a target image."""
+    chosen = torch.rand(len(ys), IGNORED + 1, device=ys.device) < fraction
     chosen[:, IGNORED] = False
     cells = resize_labels(ys, xs.shape[2:])
     pasted = chosen.gather(1, cells.flatten(1).long()).view_as(cells)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cyca.config.schema import Optimisation, Positive, Share
+from cyca.config.schema import Fraction, Optimisation, Positive, setting
 from cyca.engine.loaders import Loader
 from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam, model_groups
 from cyca.methods.ascent import Ascent, ascend
@@ -11,8 +11,8 @@ from cyca.models.base import TaskModel
 
 
 class Supervision(Optimisation, frozen=True):
-    ascent_share: Share = 0.0  # of each batch, that takes a step of ascent after its random style
-    ascent_levels: Positive = 2.0
+    ascent_share: Fraction = setting(0.0, "The fraction of each batch that takes one step of M-ADA's ascent.")
+    ascent_levels: Positive = setting(2.0, "The size of that step, in levels of 255.")
 
     def unused(self) -> set[str]:
         return set() if self.ascent_share else {"ascent_levels"}
@@ -24,7 +24,7 @@ class Supervised(Method):
     def __init__(self, model: TaskModel, source: Loader, settings: Supervision) -> None:
         super().__init__()
         self.model, self.source, self.settings = model, source, settings
-        self.average = Ema(model, settings.average_decay)
+        self.ema = Ema(model, settings.average_decay)
         self.optimisers = [
             adam(model_groups(model, settings.learning_rate, settings.encoder_share), settings.weight_decay)
         ]
@@ -40,9 +40,9 @@ class Supervised(Method):
         x, y = self.source.prepare(batch["x"], batch["y"], "strong")
         if (count := int(self.settings.ascent_share * len(x))) and not self.model.frozen_macs:
             one_step = Ascent(ascent_steps=1, ascent_levels=self.settings.ascent_levels)
-            x = torch.cat([ascend(x[:count], y[:count], self.model.eval(), self.source.task, one_step), x[count:]])
+            x = torch.cat([ascend(x[:count], y[:count], self.model.eval(), self.source.objective, one_step), x[count:]])
             self.model.train()
-        loss = self.source.task.loss(
+        loss = self.source.objective.loss(
             self.model.trained_forward(x)[1], y, self.settings.smoothing, self.settings.balance
         )
         update(loss, self.optimisers[0])

@@ -1,130 +1,85 @@
-"""Networks by name: built in, from timm or from torchvision. Those libraries are imported only when needed."""
+"""Networks by name, from the library that provides each. A library is imported only when it is needed."""
 
-import logging
-import os
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from pydantic import BaseModel, Field
-from torch import nn
+from pydantic import BaseModel, Field, field_validator
+from torch import Tensor, nn
 
-from cyca.errors import CycaError, UsageError, explain
+from cyca.config.registry import PROVIDERS
+from cyca.errors import UsageError
+from cyca.models.base import Preprocessing
 from cyca.models.small import SMALL_NETWORKS, Size
+
+if TYPE_CHECKING:
+    from cyca.models.segmenter import Segmenter
 
 DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+SMALL_SIDE = 64  # up to here, an image is no photo, and pretrained backbones know nothing of it
+NAME = r"^[A-Za-z0-9_.\-]{1,100}$"  # timm would take one with a colon or a slash as something to fetch
+
+
+class UsualInput(NamedTuple):
+    """What a network is usually trained with."""
+
+    size: Size | None
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+    resizing: tuple[float, str] | None = None  # the centre crop and the interpolation
+
+
+class Provider(Protocol):
+    """A module in `providers`. `weights` is True for pretrained ones from the hub, or a local file of them."""
+
+    PRETRAINED: bool  # whether its networks are made for photos
+    CLASSIFIERS: dict[str, str]  # a key that marks a family's files, and its members, with choices as {a|b}
+
+    def knows(self, name: str) -> bool: ...
+    def usual_input(self, name: str) -> UsualInput: ...
+    def input_size(self, name: str, native: Size) -> Size:
+        """For a new classifier: near the images' own size, within what the network is made for."""
+
+    def window_size(self, name: str, frame: Size, most_pixels: int, wanted: Size | None = None) -> Size:
+        """The size at which a segmenter sees a frame: in its shape, near its own size, and in whole cells."""
+
+    def build(self, name: str, classes: int, channels: int, size: Size, weights: bool | Path = False) -> nn.Module: ...
+    def segmenter(self, name: str, preprocessing: Preprocessing, classes: int, weights: bool | Path) -> Segmenter: ...
+    def segmenters_in(self, tensors: dict[str, Tensor]) -> dict[str, tuple[str, int, dict[str, Tensor]]]:
+        """Those of its segmenters that a file holds, by their keys' prefix: the name, the classes and the tensors."""
 
 
 class Architecture(BaseModel, frozen=True, extra="forbid"):
-    library: Literal["cyca", "timm", "torchvision"]
-    # A plain name: timm would take one with a colon or a slash as something to fetch.
-    name: str = Field(pattern=r"^[A-Za-z0-9_.\-]{1,100}$")
+    library: str
+    name: str = Field(pattern=NAME)
+
+    @field_validator("library")
+    @classmethod
+    def _is_provided(cls, library: str) -> Any:
+        if library not in PROVIDERS:
+            raise ValueError(f"the library is none of {', '.join(PROVIDERS)}")
+        return library
+
+    @property
+    def provider(self) -> Provider:
+        return PROVIDERS.load(self.library)
+
+    @property
+    def usual_input(self) -> UsualInput:
+        return self.provider.usual_input(self.name)
 
     def __str__(self) -> str:
         return self.name if self.library == "cyca" else f"{self.name} ({self.library})"
 
 
 def architecture_named(name: str) -> Architecture:
-    """Read --arch: a built-in name, a timm name, or torchvision:NAME."""
-    library, _, bare = name.strip().removeprefix("timm/").rpartition(":")
-    if not library and bare.lower() in SMALL_NETWORKS:
-        return Architecture(library="cyca", name=bare.lower())
-    if library in ("", "timm", "torchvision") and re.fullmatch(r"[A-Za-z0-9_.\-]{1,100}", bare):
-        for spelling in bare, bare.lower():
-            architecture = Architecture(library="torchvision" if library == "torchvision" else "timm", name=spelling)
-            if is_known(architecture):
-                return architecture
+    """Read --arch: a built-in name, a timm name, or LIBRARY:NAME."""
+    stated, _, bare = name.strip().removeprefix("timm/").rpartition(":")
+    for library in [stated] if stated else ["cyca", "timm"]:
+        for spelling in (bare, bare.lower()) if library in PROVIDERS and re.match(NAME, bare) else ():
+            if PROVIDERS.load(library).knows(spelling):
+                return Architecture(library=library, name=spelling)
     raise UsageError(
         f"--arch: there is no {name!r}. Choose from {', '.join(SMALL_NETWORKS)}, or a timm name like resnet18."
     )
-
-
-def is_known(architecture: Architecture) -> bool:
-    if architecture.library == "cyca":
-        return architecture.name in SMALL_NETWORKS
-    if architecture.library == "torchvision":
-        import torchvision
-
-        return architecture.name in torchvision.models.list_models()
-    import timm
-
-    try:
-        return timm.is_model(architecture.name) and timm.get_pretrained_cfg(architecture.name) is not None
-    except RuntimeError:  # an unknown tag
-        return False
-
-
-def usual_input(architecture: Architecture) -> tuple[int, Size | None, tuple[float, ...], tuple[float, ...]]:
-    """The channels, size, mean and deviation that a network is usually trained with."""
-    if architecture.library == "cyca":
-        small = SMALL_NETWORKS[architecture.name]
-        return small.channels, small.size, (small.mean,) * small.channels, (small.std,) * small.channels
-    if architecture.library == "torchvision":
-        return 3, (224, 224), IMAGENET_MEAN, IMAGENET_STD
-    config = timm_config(architecture)
-    return 3, config.input_size[1:], config.mean, config.std
-
-
-def input_size(architecture: Architecture, native: Size) -> Size:
-    """A size for a new model: near the images' own, within what the network is made for."""
-    usual = usual_input(architecture)[1]
-    if architecture.library == "cyca":
-        scale = min(max(max(native), 32), 64) / max(native)
-        return usual or (max(round(native[0] * scale / 8), 1) * 8, max(round(native[1] * scale / 8), 1) * 8)
-    assert usual is not None
-    patch = re.search(r"^vit_.*_patch(\d+)", architecture.name)
-    if not patch and architecture.library == "timm" and timm_config(architecture).fixed_input_size:
-        return usual
-    unit = int(patch[1]) if patch else 32
-    side = round(min(max(max(native), 112), 224 if patch else usual[0]) / unit) * unit
-    return side, side
-
-
-def timm_config(architecture: Architecture) -> Any:
-    import timm
-
-    return timm.get_pretrained_cfg(architecture.name)
-
-
-def build_network(
-    architecture: Architecture, classes: int, channels: int, size: Size, weights: bool | Path = False, **options: Any
-) -> nn.Module:
-    """`weights` is True for pretrained ones from the hub, or a local file of them."""
-    if architecture.library == "cyca":
-        return SMALL_NETWORKS[architecture.name].build(classes, channels, size)
-    if architecture.library == "torchvision":
-        import torchvision
-
-        if weights:
-            raise UsageError("--arch: pretrained backbones come from timm. Drop 'torchvision:' from the name.")
-        # Its other models download a backbone unless they are told not to.
-        if "weights_backbone" not in options and architecture.name not in torchvision.models.list_models(
-            torchvision.models
-        ):
-            raise UsageError(f"--arch: {architecture} is no classifier. Choose another.")
-        return torchvision.models.get_model(architecture.name, num_classes=classes, **options)
-    import timm
-
-    if timm_config(architecture).fixed_input_size:
-        options["img_size"] = size
-    if isinstance(weights, Path):
-        options["pretrained_cfg_overlay"] = {"file": os.fspath(weights), "custom_load": False}
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    try:
-        return timm.create_model(architecture.name, bool(weights), num_classes=classes, in_chans=channels, **options)
-    except Exception as error:
-        if not weights:
-            raise CycaError(
-                f"{architecture} cannot be built for {size[1]}x{size[0]} images: {explain(error)}"
-            ) from None
-        if isinstance(weights, Path):
-            raise CycaError(
-                f"--weights: {weights} does not hold timm's weights for {architecture.name}: {explain(error)}"
-            ) from None
-        raise CycaError(
-            f"Cannot download the weights of {architecture.name} ({explain(error)}). Fetch model.safetensors from "
-            f"https://huggingface.co/{timm_config(architecture).hf_hub_id or 'timm'} and add --weights "
-            "model.safetensors, "
-            "or use --arch compact, which needs no download."
-        ) from None

@@ -1,7 +1,7 @@
 """Task models: a network with its preprocessing, seen as frozen early layers, trained late ones and a head."""
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import BaseModel, Field, ValidationError, model_validator
@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from cyca.errors import UsageError
 from cyca.io.pixels import FULL_RANGE, Levels, middle, with_channels
 
-Evidence = Annotated[int, Field(ge=8, le=4096)]
+Side = Annotated[int, Field(ge=8, le=4096)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 MOST_ASPECT = 16  # a longer strip is shortened before it is resized for a crop, or it could fill the memory
 
@@ -19,7 +19,7 @@ MOST_ASPECT = 16  # a longer strip is shortened before it is resized for a crop,
 class Preprocessing(BaseModel, frozen=True, extra="forbid"):
     """Pixels are scaled to 0..1, resized to `size`, and standardised. `mean` has one entry for each channel."""
 
-    size: tuple[Evidence, Evidence]  # height, width
+    size: tuple[Side, Side]  # height, width
     mean: tuple[Finite, ...]
     std: tuple[Annotated[float, Field(gt=0, allow_inf_nan=False)], ...]
     input_range: Levels | None = None  # of 16-bit files
@@ -82,6 +82,8 @@ class TaskModel(nn.Module):
     std: Tensor
     frozen_macs = 0.0  # multiply-adds of `frozen_forward`, for one image
     takes_crops = False  # whether it runs at sizes other than its own
+    is_dense = False  # whether it predicts for each pixel
+    pretrained = False  # whether its backbone had learnt from other images before
 
     def __init__(self, network: nn.Module, preprocessing: Preprocessing) -> None:
         super().__init__()
@@ -111,6 +113,13 @@ class TaskModel(nn.Module):
     def example(self, count: int) -> Tensor:
         size = count, self.preprocessing.channels, *self.preprocessing.size
         return torch.rand(size, generator=torch.Generator().manual_seed(0)).to(self.mean.device)
+
+    def for_crops(self, size: tuple[int, int]) -> TaskModel:
+        """A frozen model for judging small crops of its images."""
+        return self
+
+    def on(self, device: torch.device) -> Self:
+        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def macs(self) -> float:
         """Multiply-adds for one image."""

@@ -80,7 +80,7 @@ def _neighbours(x: Tensor, step: int) -> list[Tensor]:
 class CompactBackbone(nn.Module):
     """Learns from nothing. It keeps more resolution in a small image."""
 
-    widths = 48, 64, 96
+    widths, takes_crops = (48, 64, 96), True
 
     def __init__(self, channels: int, size: Size) -> None:
         super().__init__()

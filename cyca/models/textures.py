@@ -1,15 +1,15 @@
 """Early features of a pretrained network, which answer to edges and textures and know little of objects."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from cyca.io.pixels import resize_image
-from cyca.models.backbones import IMAGENET_MEAN, IMAGENET_STD, Architecture, build_network
+from cyca.models.backbones import IMAGENET_MEAN, IMAGENET_STD
+from cyca.models.providers import timm
 
-NETWORK = Architecture(library="timm", name="resnet18.a1_in1k")
+NETWORK = "resnet18.a1_in1k"
 
 
 class EarlyFeatures(nn.Module):
@@ -21,7 +21,7 @@ class EarlyFeatures(nn.Module):
 
     def __init__(self, weights: bool | Path = True) -> None:
         super().__init__()
-        network: Any = build_network(NETWORK, 0, 3, (224, 224), weights)
+        network = timm.build(NETWORK, 0, 3, (224, 224), weights)
         self.layers = nn.Sequential(network.conv1, network.bn1, network.act1, network.maxpool, network.layer1)
         self.register_buffer("mean", torch.tensor(IMAGENET_MEAN).view(3, 1, 1))
         self.register_buffer("std", torch.tensor(IMAGENET_STD).view(3, 1, 1))

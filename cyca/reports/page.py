@@ -11,7 +11,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from cyca.io.images import Picture, encode
+from cyca.io.images import Image, encode
 
 SOURCE_COLOUR, TARGET_COLOUR = "#2a78d6", "#eb6834"
 
@@ -23,7 +23,7 @@ class Section:
     chart: str = ""
     rows: Sequence[str] = ()
     columns: Mapping[str, Sequence[float]] = field(default_factory=dict)
-    pictures: Sequence[tuple[str, str, str]] = ()
+    images: Sequence[tuple[str, str, str]] = ()
     across: int | None = None  # pictures in a row; otherwise as many small ones as fit
     colours: Sequence[tuple[int, int, int]] = ()  # of the rows
 
@@ -54,11 +54,11 @@ def _chart(figure: Figure) -> str:
     return _inline(buffer.getvalue(), "png")
 
 
-def picture(x: Tensor) -> str:
+def inline_image(x: Tensor) -> str:
     """A CHW image, as uint8 or in 0..1."""
     pixels = (x if x.dtype == torch.uint8 else (x.float().clamp(0, 1) * 255).byte()).permute(1, 2, 0)
     kind = "png" if pixels.numel() < 20_000 else "jpeg"
-    return _inline(encode(Picture(pixels.contiguous().cpu().numpy()), kind), kind)
+    return _inline(encode(Image(pixels.contiguous().cpu().numpy()), kind), kind)
 
 
 def curves(history: Sequence[Mapping[str, Any]]) -> Section:
@@ -77,7 +77,7 @@ def curves(history: Sequence[Mapping[str, Any]]) -> Section:
     return Section("Curves", "Each stage's losses, by step.", _chart(figure) if series else "")
 
 
-def features(panels: Mapping[str, tuple[Tensor, Tensor]]) -> Section:
+def features_chart(panels: Mapping[str, tuple[Tensor, Tensor]]) -> Section:
     figure = Figure((9.8, 4), layout="constrained")
     for index, (title, domains) in enumerate(panels.items(), 1):
         parts = [

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cyca.io.images import Picture, encode
+from cyca.io.images import Image, encode
 from cyca.io.pixels import resize_image
 
 SHEET_WIDTH = 1440
@@ -26,4 +26,4 @@ def sheet(rows: Sequence[Tensor]) -> Tensor:
 
 
 def as_png(x: Tensor) -> bytes:
-    return encode(Picture(x.permute(1, 2, 0).contiguous().numpy()), "png")
+    return encode(Image(x.permute(1, 2, 0).contiguous().numpy()), "png")

@@ -66,8 +66,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_child=_pool.cache_clear)
 
 
-def in_threads[Result](function: Callable[[Any], Result], items: Sequence[Any], chunk: int = 1) -> Iterator[Result]:
+def in_threads[Result](function: Callable[[Any], Result], samples: Sequence[Any], chunk: int = 1) -> Iterator[Result]:
     """An ordered map that runs only a little ahead of its consumer."""
-    chunks = itertools.batched(items, chunk, strict=False)
+    chunks = itertools.batched(samples, chunk, strict=False)
     for results in _pool().map(lambda some: list(map(function, some)), chunks, buffersize=8 * cpu_cores()):
         yield from results

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from cyca.engine.loaders import Loader
 from cyca.models.base import TaskModel
-from cyca.tasks.base import confusion_matrix
 
 FRACTIONS = 0.0, 0.25, 0.5, 0.75, 1.0
 WITHOUT_EVIDENCE = 0.5
@@ -45,9 +44,8 @@ def _between(first: Tensor, last: Tensor, fraction: float) -> Tensor:
 
 
 def _score_and_loss(model: TaskModel, loader: Loader) -> tuple[float, float]:
-    task, matrices, losses = loader.task, [], []
+    matrices, losses = [], []
     for _, logits, labels in loader.passes(model, torch.arange(len(loader))):
-        matrices.append(confusion_matrix(labels, task.answers(logits, labels), logits.shape[1]))
-        losses.append(task.each_loss(logits, labels).nan_to_num(LARGEST_LOSS).clamp(max=LARGEST_LOSS))
-    confusion = sum(matrices[1:], matrices[0])
-    return task.scores(confusion, list(map(str, range(len(confusion)))))[task.score], torch.cat(losses).mean().item()
+        matrices.append(loader.objective.confusion(logits, labels))
+        losses.append(loader.objective.each_loss(logits, labels).nan_to_num(LARGEST_LOSS).clamp(max=LARGEST_LOSS))
+    return loader.objective.score_of(sum(matrices[1:], matrices[0])), torch.cat(losses).mean().item()

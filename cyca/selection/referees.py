@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cyca.methods.neighbours import mutual_neighbours
+from cyca.selection.neighbours import mutual_neighbours
 
 AXES = 64  # principal components of the features, which a few hundred images can estimate
 IMAGE_RIDGE, PIXEL_RIDGE = 1.0, 0.1  # of the mean variance; there are far fewer images than pixels

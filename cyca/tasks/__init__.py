@@ -1,1 +1,1 @@
-"""What a task owns: its loss, its scores, and how labels follow an augmentation."""
+"""One package for each task. Nothing above this layer asks which task it has."""

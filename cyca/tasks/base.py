@@ -1,32 +1,51 @@
-"""What methods need to know of a task. Logits and labels have classes, or pixels, after the batch axis."""
+"""A task: its name, how its data is told from others', and its four parts. This file loads no PyTorch."""
 
-from typing import Any, Protocol
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
-from torch import Tensor
+from cyca.config.registry import TASKS
+from cyca.data.layout import Layout
 
+if TYPE_CHECKING:
+    from cyca.engine.objective import Objective
+    from cyca.selection.guard import Referee
+    from cyca.tasks.serving import Serving
+    from cyca.tasks.training import Training
 
-class Task(Protocol):
-    score: str  # the one of `scores` to go by
-
-    def loss(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0, balance: float = 0.0) -> Tensor:
-        """`balance` evens out what drawing images cannot: the classes within an image."""
-
-    def each_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """The plain cross-entropy of each image."""
-
-    def answers(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """The best classes, in the shape of `labels`."""
-
-    def follow(self, labels: Tensor, grid: Tensor) -> Tensor:
-        """The labels of images that were resampled on `grid`."""
-
-    def scores(self, confusion: np.ndarray, classes: list[str]) -> dict[str, Any]: ...
+type Problems = list[tuple[str, object]]
 
 
-def confusion_matrix(truth: Tensor, predicted: Tensor, classes: int) -> np.ndarray:
-    """Rows are true classes. Truths outside the classes are ignored."""
-    known = (truth >= 0) & (truth < classes)
-    pairs = truth[known].long() * classes + predicted[known]
-    return torch.bincount(pairs, minlength=classes**2).view(classes, classes).cpu().numpy()
+@dataclass(frozen=True)
+class Task:
+    """In the package `segmentation`, the part `Training` is `training.SegmentationTraining`, and so on."""
+
+    name: str  # a checkpoint's `kind`
+    package: str
+    needs: str  # the data, for a message
+    matches: Callable[[Layout], bool]
+    describe: Callable[[Layout], tuple[dict[str, Any], Problems]] = lambda layout: ({}, [])  # for `info`
+
+    def _part(self, name: str) -> Any:
+        return pkgutil.resolve_name(f"cyca.tasks.{self.package}.{name.lower()}:{self.package.title()}{name}")
+
+    @property
+    def objective(self) -> Objective:
+        return self._part("Objective")()
+
+    @property
+    def training(self) -> type[Training]:
+        return self._part("Training")
+
+    @property
+    def serving(self) -> type[Serving]:
+        return self._part("Serving")
+
+    @property
+    def referee(self) -> Referee:
+        return self._part("Referee")()
+
+
+def task_of(layout: Layout) -> Task:
+    return next(task for task in map(TASKS.load, TASKS) if task.matches(layout))

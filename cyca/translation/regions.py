@@ -1,6 +1,5 @@
 """What each part of an image shows, for a discriminator that compares like with like."""
 
-import copy
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,10 +10,9 @@ from torch.nn import functional as F
 from cyca.data.dataset import Dataset, as_unit
 from cyca.engine.crop_loader import Annotate
 from cyca.io.pixels import resize_image
-from cyca.models.backbones import DEFAULT_BACKBONE, Architecture, usual_input
-from cyca.models.base import TaskModel
+from cyca.models.backbones import DEFAULT_BACKBONE
 from cyca.models.decoder import resized
-from cyca.models.segmenter import Segmenter, TimmBackbone, window_size
+from cyca.models.providers import timm
 from cyca.models.small import Size
 from cyca.runtime.devices import mixed_precision
 
@@ -22,37 +20,14 @@ WINDOW_PIXELS = 2**16
 FITTED_FRAMES, ROUNDS = 32, 20
 
 
-class Labeler:
-    """A frozen task model on a translator's images, which are in -1..1. A segmenter takes them at their own scale."""
-
-    def __init__(self, model: TaskModel, crop: Size | None = None) -> None:
-        self.whole = model.eval().requires_grad_(False)
-        self.on_crops = copy.deepcopy(model).for_crops(crop) if crop and isinstance(model, Segmenter) else model
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return _logits(self.on_crops, (x + 1) / 2)
-
-    @torch.no_grad()
-    def answers(self, x: Tensor) -> Tensor:
-        """NHW classes of whole images in 0..1."""
-        with mixed_precision(self.whole.mean.device):
-            best = _logits(self.whole, x.to(self.whole.mean.device)).max(1).indices
-        return best if best.ndim == 3 else best[:, None, None]
-
-
-def _logits(model: TaskModel, x: Tensor) -> Tensor:
-    return model(resize_image(x, model.preprocessing.channels, model.preprocessing.size)).float()
-
-
 @torch.no_grad()
 def clusters(
     domains: Sequence[Dataset], frame: Size, count: int, weights: bool | Path, device: torch.device, frames: int
 ) -> list[Annotate]:
     """Without labels: k-means on a pretrained backbone's features, less what each domain adds to all of its own."""
-    architecture = Architecture(library="timm", name=DEFAULT_BACKBONE)
-    size = window_size(architecture, frame, WINDOW_PIXELS)
-    backbone = TimmBackbone(architecture, 3, size, weights).eval().to(device)
-    mean, std = (torch.tensor(part, device=device).view(3, 1, 1) for part in usual_input(architecture)[2:])
+    size = timm.window_size(DEFAULT_BACKBONE, frame, WINDOW_PIXELS)
+    backbone = timm.TimmBackbone(DEFAULT_BACKBONE, 3, size, weights).eval().to(device)
+    mean, std = (torch.tensor(part, device=device).view(3, 1, 1) for part in timm.usual_input(DEFAULT_BACKBONE)[1:3])
 
     @torch.no_grad()
     def features(x: Tensor) -> Tensor:

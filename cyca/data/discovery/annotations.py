@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from cyca.data.discovery.hints import IMAGE
 from cyca.data.discovery.rules import extension_of
-from cyca.data.layout import Item, folder_of, stem_of
+from cyca.data.layout import Sample, folder_of, stem_of
 
 _TEXTS = {"txt", "xml", "json", "jsonl", "csv", "tsv", "yaml", "yml", "geojson", "names"}
 # World files, projections, overviews and other metadata of one image
@@ -20,23 +20,28 @@ def image_stem(relative: str) -> str:
     return _TAGS.sub("", stem) if "." in stem or "_gt" in stem or stem.endswith("8bit") else stem
 
 
-def annotations_of(images: Sequence[Item], others: Sequence[Item], maps: Iterable[Item]) -> tuple[list[Item], bool]:
+def annotations_of(
+    images: Sequence[Sample], others: Sequence[Sample], maps: Iterable[Sample]
+) -> tuple[list[Sample], bool]:
     """Also whether they lie apart from the images, as they do in an annotated dataset."""
     if not others:
         return [], False
-    stems, holders = {image_stem(item.relative) for item in images}, {folder_of(item.relative) for item in images}
+    stems, holders = (
+        {image_stem(sample.relative) for sample in images},
+        {folder_of(sample.relative) for sample in images},
+    )
     inside = {above for folder in holders for above in _ancestry(folder)}
     # All that lies beside a folder of images or of masks belongs to the dataset.
     tops = {folder_of(folder) for folder in inside if folder and IMAGE.search(folder.rpartition("/")[2])}
-    for folder in {folder_of(item.relative) for item in maps} - holders:
+    for folder in {folder_of(sample.relative) for sample in maps} - holders:
         tops.add(next(above for above in _ancestry(folder) if above in inside or not above))
     taken, apart = [], False
-    for item in others:
-        folder, extension = folder_of(item.relative), extension_of(item.relative)
+    for sample in others:
+        folder, extension = folder_of(sample.relative), extension_of(sample.relative)
         beside = folder not in holders and not tops.isdisjoint(_ancestry(folder))
-        named = image_stem(item.relative) in stems and (extension in _TEXTS or _SIDECARS.fullmatch(extension))
-        if beside or named or (extension in _TEXTS and _ANNOTATION_WORDS.search(stem_of(item.relative))):
-            taken.append(item)
+        named = image_stem(sample.relative) in stems and (extension in _TEXTS or _SIDECARS.fullmatch(extension))
+        if beside or named or (extension in _TEXTS and _ANNOTATION_WORDS.search(stem_of(sample.relative))):
+            taken.append(sample)
             apart |= beside
     return taken, apart
 

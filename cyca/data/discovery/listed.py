@@ -15,10 +15,10 @@ from cyca.data.discovery.rules import extension_of
 from cyca.data.discovery.splits import places_of
 from cyca.data.discovery.tree import Tree
 from cyca.data.discovery.verdicts import kind_of
-from cyca.data.layout import Doubt, Item, Layout, folder_of, from_paths, stem_of
+from cyca.data.layout import Doubt, Layout, Sample, folder_of, from_paths, stem_of
 from cyca.data.tables import Table, read_table
 from cyca.errors import CycaError, explain
-from cyca.io.images import has_picture_suffix
+from cyca.io.images import has_image_suffix
 
 ROWS_TRIED = 20
 GLIMPSE = 2**14  # characters, in which a table in a folder must name one of its images
@@ -28,34 +28,36 @@ INNER_TABLES, INNER_TABLE_BYTES = 8, 2**26  # bounds on the tables that are trie
 class _Finder:
     """Finds images under `folder` from cells that leave out their folders or extensions."""
 
-    def __init__(self, pictures: Callable[[], Sequence[Item]], table: Path) -> None:
+    def __init__(self, pictures: Callable[[], Sequence[Sample]], table: Path) -> None:
         self._pictures, self._table = pictures, table
 
     @functools.cached_property
-    def _by_stem(self) -> dict[str, list[Item]]:
+    def _by_stem(self) -> dict[str, list[Sample]]:
         stems = defaultdict(list)
-        for item in self._pictures():
-            stems[stem_of(item.relative)].append(item)
+        for sample in self._pictures():
+            stems[stem_of(sample.relative)].append(sample)
         return stems
 
-    def _candidates(self, cell: str) -> list[Item]:
+    def _candidates(self, cell: str) -> list[Sample]:
         cell = cell.replace("\\", "/").removeprefix("./").lower()
-        stem = stem_of(cell) if has_picture_suffix(cell) else cell.rpartition("/")[2]
+        stem = stem_of(cell) if has_image_suffix(cell) else cell.rpartition("/")[2]
         found = self._by_stem.get(stem, [])
         return [
-            item for item in found if f"/{folder_of(item.relative)}".lower().endswith(f"/{folder_of(cell)}".rstrip("/"))
+            sample
+            for sample in found
+            if f"/{folder_of(sample.relative)}".lower().endswith(f"/{folder_of(cell)}".rstrip("/"))
         ]
 
     def knows(self, cell: str) -> bool:
         return bool(self._candidates(cell))
 
-    def __call__(self, cell: str, split: str | None) -> Item | None:
+    def __call__(self, cell: str, split: str | None) -> Sample | None:
         found, split = self._candidates(cell), split or split_named(self._table.stem)
-        tests: list[Callable[[Item], object]] = [
-            lambda item: Path(item.path) == self._table.parent / cell,
-            lambda item: split and split in map(split_named, item.relative.split("/")[:-1]),
-            lambda item: not MASK.search(folder_of(item.relative)),
-            lambda item: extension_of(item.relative) == extension_of(cell),
+        tests: list[Callable[[Sample], object]] = [
+            lambda sample: Path(sample.path) == self._table.parent / cell,
+            lambda sample: split and split in map(split_named, sample.relative.split("/")[:-1]),
+            lambda sample: not MASK.search(folder_of(sample.relative)),
+            lambda sample: extension_of(sample.relative) == extension_of(cell),
         ]
         for test in tests if len(found) > 1 else ():
             found = list(filter(test, found)) or found
@@ -72,7 +74,7 @@ def read_listed(file: Path, with_masks: bool) -> Layout:
     image_column, mask_column = _roles(table, paths)
     named = [path for column in paths.values() for path in column if path]
     everything = from_paths(named, root)
-    files = {item.path: item for item in everything.items}
+    files = {sample.path: sample for sample in everything.samples}
     labels, _ = labels_in(table, [split_column, *paths])
     located = {column: [path and files[path].relative for path in found] for column, found in paths.items()}
     images = paths.pop(image_column)
@@ -80,8 +82,8 @@ def read_listed(file: Path, with_masks: bool) -> Layout:
     if split_column is None:
         places = places_of([files[path] for path in images if path])
         splits = [places[folder_of(files[path].relative)][0] if path else None for path in images]
-    items = [
-        Item(path, files[path].relative, labels[row], masks[row] or None, row, splits[row])
+    samples = [
+        Sample(path, files[path].relative, labels[row], masks[row] or None, row, splits[row])
         for row, path in enumerate(images)
         if path
     ]
@@ -90,7 +92,7 @@ def read_listed(file: Path, with_masks: bool) -> Layout:
     return Layout(
         "table",
         everything.root,
-        items,
+        samples,
         [files[path] for path in owners if path not in listed],
         table=replace(table, path_column=image_column, base=everything.root, located=located, in_place=in_place),
         owners=owners,
@@ -128,56 +130,60 @@ def _roles(table: Table, paths: dict[int, list[str]]) -> tuple[int, int | None]:
     return images, min(flat - other - {images}, key=lambda column: (column not in named, column), default=None)
 
 
-def label_by_inner_tables(layout: Layout, others: list[Item]) -> None:
+def label_by_inner_tables(layout: Layout, others: list[Sample]) -> None:
     """A metadata file's labels always count. Another table's do unless the class folders say much the same."""
-    tables = [item for item in others if extension_of(item.relative) in ("csv", "tsv", "jsonl")]
-    files = [item for item in tables if stem_of(item.relative) == "metadata"]
-    tables = [item for item in tables if "submission" not in item.relative and bytes_in(item.path) < INNER_TABLE_BYTES]
-    found: dict[str, Item] = {}
+    tables = [sample for sample in others if extension_of(sample.relative) in ("csv", "tsv", "jsonl")]
+    files = [sample for sample in tables if stem_of(sample.relative) == "metadata"]
+    tables = [
+        sample for sample in tables if "submission" not in sample.relative and bytes_in(sample.path) < INNER_TABLE_BYTES
+    ]
+    found: dict[str, Sample] = {}
     inner = []
-    for file in files or sorted(tables, key=lambda item: item.relative.count("/"))[:INNER_TABLES]:
+    for file in files or sorted(tables, key=lambda sample: sample.relative.count("/"))[:INNER_TABLES]:
         try:
-            table, items = _inner(file, layout)
+            table, samples = _inner(file, layout)
         except (CycaError, OSError) as error:
             layout.doubts += [_unreadable(file, layout, error)] * bool(files)
             continue
-        if table and items and found.keys().isdisjoint(items):
-            found |= items
-            inner.append((file, table, {path: item.row or 0 for path, item in items.items()}))
+        if table and samples and found.keys().isdisjoint(samples):
+            found |= samples
+            inner.append((file, table, {path: sample.row or 0 for path, sample in samples.items()}))
     if not found or (not files and layout.kind == "classes" and _folders_prevail(layout, found)):
         return
     layout.kind, layout.inner_tables = "table", inner
-    layout.items = [found.get(item.path) or replace(item, label=None) for item in layout.items]
-    layout.companions += [file for file, _, _ in inner if file not in layout.companions]
+    layout.samples = [found.get(sample.path) or replace(sample, label=None) for sample in layout.samples]
+    layout.sidecars += [file for file, _, _ in inner if file not in layout.sidecars]
 
 
-def _unreadable(file: Item, layout: Layout, error: Exception) -> Doubt:
+def _unreadable(file: Sample, layout: Layout, error: Exception) -> Doubt:
     """It stops only the commands that need its labels."""
-    images = frozenset(item.path for item in layout.items)
+    images = frozenset(sample.path for sample in layout.samples)
     return Doubt(explain(error).rstrip("."), "Or leave it out with --exclude", frozenset([file.path]), images, True)
 
 
-def _inner(file: Item, layout: Layout) -> tuple[Table | None, dict[str, Item]]:
+def _inner(file: Sample, layout: Layout) -> tuple[Table | None, dict[str, Sample]]:
     """The images to which a table in the folder gives one label each."""
     prefix = file.relative[: -len(os.path.basename(file.path))]
-    finder = _Finder(lambda: [item for item in layout.items if item.relative.startswith(prefix)], Path(file.path))
+    finder = _Finder(
+        lambda: [sample for sample in layout.samples if sample.relative.startswith(prefix)], Path(file.path)
+    )
     with open(file.path, encoding="utf-8-sig", errors="replace") as text:
         if not any(finder.knows(cell.strip()) for cell in re.split(r'[,;\t\n"]', text.read(GLIMPSE))):
             return None, {}
     table = read_table(Path(file.path), finder.knows)
     split_column, splits = splits_in(table)
     labels, vouched = labels_in(table, [split_column, *table.file_columns()])
-    items: dict[str, Item] = {}
+    samples: dict[str, Sample] = {}
     if vouched or (layout.kind != "classes" and 1 < len(set(labels)) < len(labels)):
         for row, cell in enumerate(table.file_names(table.path_column)):
-            if item := finder(cell, splits[row]):
-                labelled = replace(item, label=labels[row], row=row, split=splits[row] or item.split)
-                if items.setdefault(item.path, labelled).label != labelled.label:  # rows of boxes
+            if sample := finder(cell, splits[row]):
+                labelled = replace(sample, label=labels[row], row=row, split=splits[row] or sample.split)
+                if samples.setdefault(sample.path, labelled).label != labelled.label:  # rows of boxes
                     return table, {}
-    return replace(table, in_place=True), items
+    return replace(table, in_place=True), samples
 
 
-def _folders_prevail(layout: Layout, found: dict[str, Item]) -> bool:
-    pairs = {(item.class_folder, item.label) for item in found.values()}
+def _folders_prevail(layout: Layout, found: dict[str, Sample]) -> bool:
+    pairs = {(sample.class_folder, sample.label) for sample in found.values()}
     folders, labels = map(set, zip(*pairs, strict=True))
-    return 2 * len(found) < len(layout.items) or bool(folders & labels) or len(pairs) == len(folders) == len(labels)
+    return 2 * len(found) < len(layout.samples) or bool(folders & labels) or len(pairs) == len(folders) == len(labels)

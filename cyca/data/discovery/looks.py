@@ -44,23 +44,23 @@ class Look:
 
 def look_at(path: str) -> Look:
     try:
-        picture = decode(read_file(path), palette_indices=True)
+        image = decode(read_file(path), palette_indices=True)
     except CycaError, MemoryError:
         return Look()
-    height, width, channels = picture.pixels.shape
+    height, width, channels = image.pixels.shape
     rows, columns = np.s_[:: -(-height // LOOKED_SIDE)], np.s_[:: -(-width // LOOKED_SIDE)]
-    planes = picture.pixels[rows, columns]
-    if picture.alpha is not None and (planes == planes[0, 0]).all():
-        planes = picture.alpha[rows, columns]
+    planes = image.pixels[rows, columns]
+    if image.alpha is not None and (planes == planes[0, 0]).all():
+        planes = image.alpha[rows, columns]
     values = values_of(planes)
     kind, lit = _kind_of(planes, values), values != values[0, 0]
-    shown = planes if picture.palette is None else picture.palette.take(planes[..., 0], 0, mode="clip")
+    shown = planes if image.palette is None else image.palette.take(planes[..., 0], 0, mode="clip")
     grey = Image.fromarray(shown.mean(2, dtype=np.float32)).resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX)
     dark = planes.max() <= LARGEST_ID or (channels == 1 and 0 < planes[planes != 255].max(initial=0) <= LARGEST_ID)
     return Look(
         kind,
         (height, width),
-        kind is Kind.CRISP and bool(dark) and (picture.palette is None or shown.max() <= LARGEST_ID or _voc(shown)),
+        kind is Kind.CRISP and bool(dark) and (image.palette is None or shown.max() <= LARGEST_ID or _voc(shown)),
         channels == 1 and planes.dtype == np.uint16,
         bool(lit.mean() > 0.5 and not lit[[0, -1, -1], [-1, 0, -1]].any() and len(np.unique(values)) == 2),
         np.hypot(*np.gradient(np.asarray(grey))),

@@ -13,7 +13,7 @@ from cyca.data.discovery.looks import Kind, Look, bytes_in, look_at, spread
 from cyca.data.discovery.rules import Rule, extension_of
 from cyca.data.discovery.series import Namesakes, Series, series_in
 from cyca.data.discovery.verdicts import Verdict, judge, kind_of, preference
-from cyca.data.layout import Doubt, Item, folder_of, stem_of
+from cyca.data.layout import Doubt, Sample, folder_of, stem_of
 
 # The search ends after so many series, or pixels, that led to nothing. Those that are named like maps come first.
 FRUITLESS_SERIES, FRUITLESS_PIXELS = 48, 10**8
@@ -28,20 +28,20 @@ class _Source:
 
     rule: Rule
     rank: tuple[int, ...] | None  # None where they are no masks
-    maps: dict[str, Item]  # by their images' paths
+    maps: dict[str, Sample]  # by their images' paths
 
 
 class Pairing:
     """`stated` are the paths that --masks names. Then no other file is a mask."""
 
-    def __init__(self, pictures: Sequence[Item], stated: Collection[str] = ()) -> None:
+    def __init__(self, pictures: Sequence[Sample], stated: Collection[str] = ()) -> None:
         self.maps: dict[str, str | None] = {}  # every file that is no image, and its image if it has one
         self.doubts: list[Doubt] = []
         self._stated, self._sources, self._paired = stated, list[_Source](), set[str]()
         self._look = functools.cache(look_at)
-        self._namesakes = Namesakes([item for item in pictures if item.path not in stated])
+        self._namesakes = Namesakes([sample for sample in pictures if sample.path not in stated])
         self._series = series_in(self._namesakes.pictures)
-        self._take_stated(series_in(item for item in pictures if item.path in stated))
+        self._take_stated(series_in(sample for sample in pictures if sample.path in stated))
         self._search()
         self.masks = self._choose()  # by their images' paths
 
@@ -57,9 +57,9 @@ class Pairing:
             if misses >= FRUITLESS_SERIES or (pixels > FRUITLESS_PIXELS and not _is_hinted(series)):
                 break
             open_members = [one for one in spread(series.members, SIZED) if one.path not in self.maps]
-            if not open_members or any(item.path in self._paired for item in open_members):
+            if not open_members or any(sample.path in self._paired for sample in open_members):
                 continue
-            largest = max((item.path for item in open_members), key=bytes_in)  # the least likely to be blank
+            largest = max((sample.path for sample in open_members), key=bytes_in)  # the least likely to be blank
             if series.extension in ("jpg", "jpeg") and bytes_in(largest) > LARGE_JPEG and not _is_hinted(series):
                 continue
             look = self._look(largest)
@@ -93,7 +93,7 @@ class Pairing:
             if not pairs:
                 continue
             if look.kind <= Kind.SOFT and self._belongs_elsewhere(*pairs[0]):
-                self.maps |= dict.fromkeys(item.path for item in series.members)
+                self.maps |= dict.fromkeys(sample.path for sample in series.members)
                 return True
             verdict, maps = self._judge(rule, pairs)
             if verdict in (Verdict.MASKS, Verdict.OTHER_MAPS):
@@ -106,26 +106,26 @@ class Pairing:
         if len(doubts) < RULES_TRIED or len(sides) > 1:  # a name that many folders share is a class's numbering
             self.doubts += doubts[:1]
         if unpaired := not doubts and self._lies_beside_images(series, look):
-            self.maps |= dict.fromkeys(item.path for item in series.members)
+            self.maps |= dict.fromkeys(sample.path for sample in series.members)
         return unpaired
 
-    def _belongs_elsewhere(self, item: Item, image: Item) -> bool:
+    def _belongs_elsewhere(self, sample: Sample, image: Sample) -> bool:
         """By the rule that gave this image its own mask, the map is that of a scene whose images are missing."""
         rules = (source.rule for source in self._sources if image.path in source.maps and not source.rule.extension)
-        folder, stem = folder_of(item.relative).lower(), stem_of(item.relative)
+        folder, stem = folder_of(sample.relative).lower(), stem_of(sample.relative)
         return any(
             rule.name(stem) == stem_of(image.relative)
             and rule.folder(folder) not in (None, folder_of(image.relative).lower())
             for rule in rules
-            if rule.folder.edits or item.relative.count("/") == image.relative.count("/")
+            if rule.folder.edits or sample.relative.count("/") == image.relative.count("/")
         )
 
-    def _judge(self, rule: Rule, pairs: list[tuple[Item, Item]]) -> tuple[Verdict, list[Look]]:
+    def _judge(self, rule: Rule, pairs: list[tuple[Sample, Sample]]) -> tuple[Verdict, list[Look]]:
         by_size = sorted(spread(pairs, SIZED), key=lambda pair: -bytes_in(pair[0].path))
-        sample = spread(by_size, SAMPLE)
-        maps, images = ([self._look(item.path) for item in side] for side in zip(*sample, strict=True))
-        other_format = all(extension_of(one.relative) != extension_of(other.relative) for one, other in sample)
-        return judge(rule, maps, images, other_format, sample[0][1].path in self._paired), maps
+        subset = spread(by_size, SAMPLE)
+        maps, images = ([self._look(sample.path) for sample in side] for side in zip(*subset, strict=True))
+        other_format = all(extension_of(one.relative) != extension_of(other.relative) for one, other in subset)
+        return judge(rule, maps, images, other_format, subset[0][1].path in self._paired), maps
 
     def _lies_beside_images(self, series: Series, look: Look) -> bool:
         """Label maps whose names match no image's, such as one for each object, are still no images."""
@@ -141,15 +141,15 @@ class Pairing:
         return {"/".join(parts[:n]) for parts in folders for n, part in enumerate(parts) if _holds_images(part)}
 
     def _apply(self, rule: Rule, rank: tuple[int, ...] | None, among: list[Series]) -> None:
-        found: dict[str, Item] = {}
+        found: dict[str, Sample] = {}
         for series in among:
             pairs = [
-                (item, image)
-                for item, image in self._namesakes.pairs(rule, series)
-                if not self.maps.get(item.path) and item.path not in self._paired and image.path not in self.maps
+                (sample, image)
+                for sample, image in self._namesakes.pairs(rule, series)
+                if not self.maps.get(sample.path) and sample.path not in self._paired and image.path not in self.maps
             ]
-            found |= {image.path: item for item, image in reversed(pairs)}
-            self.maps |= {item.path: image.path for item, image in pairs}
+            found |= {image.path: sample for sample, image in reversed(pairs)}
+            self.maps |= {sample.path: image.path for sample, image in pairs}
             if pairs:
                 self._take_orphans(series, rule)
         self._paired |= found.keys()
@@ -157,7 +157,7 @@ class Pairing:
 
     def _take_orphans(self, series: Series, rule: Rule) -> None:
         """Maps whose images are missing. Where only a name or an extension marks maps, these may be images."""
-        rest = [item.path for item in series.members if item.path not in self.maps]
+        rest = [sample.path for sample in series.members if sample.path not in self.maps]
         if rule.folder.edits or kind_of([self._look(path) for path in spread(rest, SAMPLE)]) <= Kind.SOFT:
             self.maps |= dict.fromkeys(rest)
 
@@ -174,8 +174,8 @@ class Pairing:
         return {path: source.maps[path].path for path, source in chosen.items()}
 
 
-def _doubt(pairs: list[tuple[Item, Item]], question: str, about_labels: bool = False) -> Doubt:
-    (one, other), sides = pairs[0], (frozenset(item.path for item in side) for side in zip(*pairs, strict=True))
+def _doubt(pairs: list[tuple[Sample, Sample]], question: str, about_labels: bool = False) -> Doubt:
+    (one, other), sides = pairs[0], (frozenset(sample.path for sample in side) for side in zip(*pairs, strict=True))
     apart = folder_of(one.relative) != folder_of(other.relative)
     remedy = f"--masks {folder_of(one.path)}" if apart else "--masks and a pattern such as '*_mask.png'"
     remedy = f"Name the masks, as with {remedy}" + ", or say --masks none" * (not about_labels)

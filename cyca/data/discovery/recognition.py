@@ -7,7 +7,7 @@ from cyca.config.options import PathLike
 from cyca.data.discovery.folders import carry_class_list, pair_up, read_folder
 from cyca.data.discovery.listed import read_listed
 from cyca.data.discovery.tree import Tree
-from cyca.data.layout import Item, Layout, has_masks, matches
+from cyca.data.layout import Layout, Sample, has_masks, matches
 from cyca.data.tables import TABLE_SUFFIXES
 from cyca.errors import CycaError, UsageError
 from cyca.io.files import as_path
@@ -24,31 +24,31 @@ def recognise(src: Path, option: str = "--src", without: Path | None = None, mas
     else:
         is_table = src.suffix.lower() in TABLE_SUFFIXES
         layout = (
-            read_listed(src, masks is None) if is_table else Layout("images", src.parent, [Item(str(src), src.name)])
+            read_listed(src, masks is None) if is_table else Layout("images", src.parent, [Sample(str(src), src.name)])
         )
-        if stated := _stated(masks, layout.items, without):
+        if stated := _stated(masks, layout.samples, without):
             pair_up(layout, stated)
     if stated and not has_masks(layout):
         raise UsageError(
             f"--masks: no file of {masks} pairs up with an image of {src}. Give masks their images' names."
         )
-    if not layout.items and not layout.unreadable:
+    if not layout.samples and not layout.unreadable:
         raise CycaError(f"{option}: no images in {src}. Choose a folder with PNG, JPEG, TIFF, WebP or BMP files.")
     carry_class_list(layout)
     return layout
 
 
-def _stated(masks: PathLike | None, pictures: list[Item], without: Path | None) -> list[Item] | None:
+def _stated(masks: PathLike | None, pictures: list[Sample], without: Path | None) -> list[Sample] | None:
     """The files that --masks names: none, those in a folder, or those of `pictures` that match a pattern."""
     if masks is None or str(masks).lower() == "none":
         return None if masks is None else []
     if (folder := as_path(masks)).is_dir():
-        known = {os.path.abspath(item.path): item for item in pictures}
+        known = {os.path.abspath(sample.path): sample for sample in pictures}
         inside = Tree(folder, without, f"{folder.resolve().name}/").pictures
-        found = [known.get(os.path.abspath(item.path), item) for item in inside]
+        found = [known.get(os.path.abspath(sample.path), sample) for sample in inside]
     else:
-        found = [item for item in pictures if matches(item, [str(masks)])]
-    if not found or {item.path for item in pictures} <= {item.path for item in found}:
+        found = [sample for sample in pictures if matches(sample, [str(masks)])]
+    if not found or {sample.path for sample in pictures} <= {sample.path for sample in found}:
         raise UsageError(
             f"--masks: {masks} names {'every image' if found else 'no masks'}. Give the folder that holds the masks "
             "alone, a pattern such as '*_mask.png', or none."

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from cyca.data.discovery.hints import IMAGE, split_named
-from cyca.data.layout import Item, folder_of, stem_of
+from cyca.data.layout import Sample, folder_of, stem_of
 from cyca.data.tables import read_text
 from cyca.errors import CycaError
 
@@ -15,9 +15,11 @@ _NO_CLASS = re.compile(r"unlabel|extra|pred|sample|demo|trainval|^all$|images?$"
 _PLAIN = re.compile(r"train(ing)?|val(id|idation)?|test(ing)?")
 
 
-def places_of(items: Sequence[Item], masked: bool = False) -> dict[str, tuple[str | None, str | None]]:
+def places_of(samples: Sequence[Sample], masked: bool = False) -> dict[str, tuple[str | None, str | None]]:
     """The split and the class folder of each folder that holds images."""
-    folders = {folder: tuple(filter(None, folder.split("/"))) for folder in {folder_of(one.relative) for one in items}}
+    folders = {
+        folder: tuple(filter(None, folder.split("/"))) for folder in {folder_of(one.relative) for one in samples}
+    }
     children: dict[tuple[str, ...], set[str]] = defaultdict(set)
     for parts in folders.values():
         for depth, part in enumerate(parts):
@@ -63,18 +65,18 @@ def _are_splits(
     return not others or masked or bool(plain & {"val", "validation"}) or (nested and len(others) < len(named))
 
 
-def listed_splits(others: Iterable[Item], masked: bool) -> dict[str, str]:
+def listed_splits(others: Iterable[Sample], masked: bool) -> dict[str, str]:
     """The split of each stem, where files such as Pascal VOC's train.txt and val.txt list them."""
     folders = defaultdict(list)
-    for item in others:
-        if item.relative.lower().endswith(".txt") and _PLAIN.fullmatch(stem_of(item.relative)):
-            folders[folder_of(item.relative).lower()].append(item)
+    for sample in others:
+        if sample.relative.lower().endswith(".txt") and _PLAIN.fullmatch(stem_of(sample.relative)):
+            folders[folder_of(sample.relative).lower()].append(sample)
     lists = max(folders.items(), key=lambda one: (one[0].endswith("segmentation") == masked, len(one[1])), default=None)
     splits: dict[str, str] = {}
-    for item in lists[1] if lists and len(lists[1]) > 1 else ():
-        split = str(split_named(stem_of(item.relative)))
+    for sample in lists[1] if lists and len(lists[1]) > 1 else ():
+        split = str(split_named(stem_of(sample.relative)))
         with contextlib.suppress(CycaError, OSError):
-            for words in filter(None, map(str.split, read_text(Path(item.path)).splitlines())):
+            for words in filter(None, map(str.split, read_text(Path(sample.path)).splitlines())):
                 if splits.setdefault(stem_of(words[0]), split) != split:
                     return {}  # the stems alone do not tell the images apart
     return splits

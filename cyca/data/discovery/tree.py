@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from cyca.data.layout import Item
+from cyca.data.layout import Sample
 from cyca.errors import CycaError
-from cyca.io.images import is_picture
+from cyca.io.images import is_image
 
 MAX_DEPTH = 64
 _STRAY_FOLDERS = {"__macosx", "@eadir", "$recycle.bin"}
@@ -15,8 +15,8 @@ class Tree:
     """The visible files under `root`, each folder's own before its subfolders'. `without` is not entered."""
 
     def __init__(self, root: Path, without: Path | None = None, prefix: str = "") -> None:
-        self.pictures: list[Item] = []
-        self.others: list[Item] = []
+        self.pictures: list[Sample] = []
+        self.others: list[Sample] = []
         self.unreadable: list[tuple[str, str]] = []
         self._without = _identity(without) if without is not None and without.is_dir() else None
         self._visit(str(root), prefix, (_identity(root),))
@@ -35,16 +35,16 @@ class Tree:
         for entry in entries:
             if entry.name.startswith(".") or entry.name.lower() in _STRAY_FOLDERS:
                 continue
-            item = Item(entry.path.removeprefix("./"), prefix + entry.name)
+            sample = Sample(entry.path.removeprefix("./"), prefix + entry.name)
             if os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir():
-                folders.append(item)
+                folders.append(sample)
             else:
-                (self.pictures if is_picture(item.path) else self.others).append(item)
-        for item in folders:
+                (self.pictures if is_image(sample.path) else self.others).append(sample)
+        for sample in folders:
             # A training run's side files hold sample sheets, which are not data.
-            is_run = item.path.endswith(".run") and os.path.isfile(os.path.join(item.path, "run.json"))
-            if (identity := _identity(item.path)) not in above and identity != self._without and not is_run:
-                self._visit(item.path, item.relative + "/", (*above, identity))
+            is_run = sample.path.endswith(".run") and os.path.isfile(os.path.join(sample.path, "run.json"))
+            if (identity := _identity(sample.path)) not in above and identity != self._without and not is_run:
+                self._visit(sample.path, sample.relative + "/", (*above, identity))
 
 
 def _identity(path: str | Path) -> tuple[int, int]:

@@ -10,10 +10,11 @@ from typing import Any
 
 import imagecodecs
 import numpy as np
-from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+import PIL.Image
+from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
 from cyca.config.options import MAX_SIDE
-from cyca.io.formats.picture import QUALITY, Picture, check_size, check_still, picture_of, unreadable
+from cyca.io.formats.image import QUALITY, Image, check_size, check_still, image_of, unreadable
 
 _ONE_AT_A_TIME = threading.Lock()
 _READERS: dict[str, Any] = {
@@ -25,11 +26,11 @@ _READERS: dict[str, Any] = {
 }
 
 
-def read(data: bytes, kind: str, as_stored: bool) -> Picture:
+def read(data: bytes, kind: str, as_stored: bool) -> Image:
     # Reading a header through Pillow costs more than decoding a tiny PNG. Here the pixels follow it at once.
     if kind == "png" and data[37:41] == b"IDAT" and data[24] >= 8 and not data[28] and b"eXIf" not in data:
         check_size(*struct.unpack(">II", data[16:24]))
-        return picture_of(imagecodecs.png_decode(data), kind)
+        return image_of(imagecodecs.png_decode(data), kind)
     image = _opened(data, kind)
     check_size(*image.size)
     check_still(getattr(image, "n_frames", 1))
@@ -44,7 +45,7 @@ def read(data: bytes, kind: str, as_stored: bool) -> Picture:
         planes = np.asarray(image if image.mode == mode else image.convert(mode))
     # Asking a PNG for EXIF decodes it again, in case the chunk follows the pixels.
     tagged = kind != "png" or b"eXIf" in data or "Raw profile type exif" in image.info
-    return picture_of(
+    return image_of(
         planes,
         kind,
         image.getexif().get(ExifTags.Base.Orientation, 1) if tagged else 1,
@@ -57,14 +58,14 @@ def read(data: bytes, kind: str, as_stored: bool) -> Picture:
 def _opened(data: bytes, kind: str) -> Any:
     try:
         return _READERS[kind](io.BytesIO(data))
-    except Image.DecompressionBombError:
+    except PIL.Image.DecompressionBombError:
         # Pillow's process-wide limit is lower than ours, which is checked next. It is lifted for this header alone.
         with _ONE_AT_A_TIME:
-            limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_SIDE**2
+            limit, PIL.Image.MAX_IMAGE_PIXELS = PIL.Image.MAX_IMAGE_PIXELS, MAX_SIDE**2
             try:
                 return _READERS[kind](io.BytesIO(data))
             finally:
-                Image.MAX_IMAGE_PIXELS = limit
+                PIL.Image.MAX_IMAGE_PIXELS = limit
     except SyntaxError as error:
         if "-bit layers" in str(error):
             raise unreadable("it is a JPEG of more than 8 bits", "Convert it to 16-bit PNG or TIFF") from None
@@ -90,22 +91,22 @@ def _webp_is_lossless(data: bytes) -> bool:
     return data[position : position + 4] == b"VP8L"
 
 
-def write(picture: Picture, kind: str) -> bytes:
-    if kind in ("bmp", "gif") and picture.alpha is not None and picture.pixels.shape[2] == 1:
-        picture = replace(picture, pixels=picture.pixels.repeat(3, 2))
-    planes, tags = picture.planes(), picture.tags
+def write(image: Image, kind: str) -> bytes:
+    if kind in ("bmp", "gif") and image.alpha is not None and image.pixels.shape[2] == 1:
+        image = replace(image, pixels=image.pixels.repeat(3, 2))
+    planes, tags = image.planes(), image.tags
     if kind == "png" and (not tags or (planes.dtype == np.uint16 and planes.ndim == 3)):
         # On photos, run-length matching after Paeth's filter packs as well as full deflate, at ten times the speed.
         speed: dict[str, Any] = {"level": 1, "strategy": zlib.Z_RLE, "filter": imagecodecs.PNG.FILTER.PAETH}
         return bytes(imagecodecs.png_encode(planes, iccprofile=tags.get("icc_profile"), **speed))
-    if kind == "bmp" and picture.alpha is not None:
+    if kind == "bmp" and image.alpha is not None:
         return bytes(imagecodecs.bmp_encode(planes))
-    quality = 25 if picture.lossless else QUALITY  # without loss, it is the effort
+    quality = 25 if image.lossless else QUALITY  # without loss, it is the effort
     options: dict[str, dict[str, Any]] = {
         "png": {"compress_type": zlib.Z_RLE},
         "jpeg": {"quality": QUALITY, "subsampling": 0},
-        "webp": {"lossless": picture.lossless, "quality": quality, "exact": True, "method": 2},
+        "webp": {"lossless": image.lossless, "quality": quality, "exact": True, "method": 2},
     }
     buffer = io.BytesIO()
-    Image.fromarray(planes).save(buffer, kind, **options.get(kind, {}), **tags)
+    PIL.Image.fromarray(planes).save(buffer, kind, **options.get(kind, {}), **tags)
     return buffer.getvalue()

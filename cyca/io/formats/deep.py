@@ -7,13 +7,13 @@ import imagecodecs
 import numpy as np
 from PIL import ExifTags
 
-from cyca.io.formats.picture import (
+from cyca.io.formats.image import (
     QUALITY,
-    Picture,
+    Image,
     check_size,
     check_still,
     full_range,
-    picture_of,
+    image_of,
     rescaled,
     unreadable,
 )
@@ -24,7 +24,7 @@ _LOSSY_LEVELS = {"avif": QUALITY, "jpeg2000": 48, "jpegxl": QUALITY}  # JPEG 200
 _FAST = {"avif": {"speed": 8}, "jpeg2000": {}, "jpegxl": {"effort": 3}}  # the defaults take longer than a network
 
 
-def read(data: bytes, kind: str, as_stored: bool) -> Picture:
+def read(data: bytes, kind: str, as_stored: bool) -> Image:
     facts = getattr(imagecodecs, f"{_CODECS[kind]}_info")(data)
     check_still(facts.get("frames", 1))
     height, width, bands = (*facts["shape"], 1)[:3]
@@ -34,7 +34,7 @@ def read(data: bytes, kind: str, as_stored: bool) -> Picture:
             f"it holds {facts['shape']} values of {facts['dtype']}", "Save it as grey or RGB of 8 or 16 bits"
         )
     planes, bits = getattr(imagecodecs, f"{_CODECS[kind]}_decode")(data), facts["bitspersample"]
-    return picture_of(
+    return image_of(
         planes if as_stored else full_range(planes, 2**bits - 1),
         kind,
         _avif_orientation(data) if kind == "avif" else 1,
@@ -57,13 +57,13 @@ def _avif_orientation(data: bytes) -> int:
     return AvifImageFile(io.BytesIO(data)).getexif().get(ExifTags.Base.Orientation, 1) if turned else 1
 
 
-def write(picture: Picture, kind: str) -> bytes:
-    planes, options = picture.planes(), _FAST[kind] | picture.native
+def write(image: Image, kind: str) -> bytes:
+    planes, options = image.planes(), _FAST[kind] | image.native
     if planes.dtype == np.uint16:
         planes = rescaled(planes, 65535, 2 ** options.setdefault("bitspersample", 12 if kind == "avif" else 16) - 1)
     else:
         options.pop("bitspersample", None)
-    if "icc_profile" in picture.tags:
-        options["iccprofile"] = picture.tags["icc_profile"]
-    level = None if picture.lossless else _LOSSY_LEVELS[kind]
+    if "icc_profile" in image.tags:
+        options["iccprofile"] = image.tags["icc_profile"]
+    level = None if image.lossless else _LOSSY_LEVELS[kind]
     return bytes(getattr(imagecodecs, f"{_CODECS[kind]}_encode")(planes, level, **options))

@@ -7,7 +7,7 @@ import numpy as np
 import tifffile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffPage
 
-from cyca.io.formats.picture import Picture, check_size, picture_of, rescaled, unreadable, upright
+from cyca.io.formats.image import Image, check_size, image_of, rescaled, unreadable, upright
 from cyca.runtime.threads import cpu_cores
 
 # Scale, tie points, transformation, the keys with their numbers and words, and a satellite's camera model.
@@ -17,7 +17,7 @@ _BANDS = {PHOTOMETRIC.RGB: 3, PHOTOMETRIC.YCBCR: 3, PHOTOMETRIC.SEPARATED: 4}
 _AS_RGB = "Save it as grey or RGB"
 
 
-def read(data: bytes, kind: str, as_stored: bool) -> Picture:
+def read(data: bytes, kind: str, as_stored: bool) -> Image:
     with tifffile.TiffFile(io.BytesIO(data)) as file:
         page, others = file.pages.first, [other.aspage() for other in file.pages[1:]]
         check_size(page.imagewidth, page.imagelength)
@@ -39,7 +39,7 @@ def read(data: bytes, kind: str, as_stored: bool) -> Picture:
             tags["dpi"] = page.get_resolution(tifffile.RESUNIT.INCH)
         if orientation != 1 and native["geo"]:
             native["orientation"] = orientation
-        return picture_of(planes, kind, orientation, tags=tags, palette=palette, native=native)
+        return image_of(planes, kind, orientation, tags=tags, palette=palette, native=native)
 
 
 def _check_readable(page: TiffPage) -> None:
@@ -113,13 +113,13 @@ def _times_alpha(planes: np.ndarray, power: int) -> np.ndarray:
     return np.dstack([colours, planes[..., -1:]])
 
 
-def write(picture: Picture, kind: str) -> bytes:
-    planes, native = np.atleast_3d(picture.planes()), picture.native
-    alpha = [] if picture.alpha is None else [native.get("alpha", EXTRASAMPLE.UNASSALPHA)]
+def write(image: Image, kind: str) -> bytes:
+    planes, native = np.atleast_3d(image.planes()), image.native
+    alpha = [] if image.alpha is None else [native.get("alpha", EXTRASAMPLE.UNASSALPHA)]
     planes = _times_alpha(planes, 1) if alpha == [EXTRASAMPLE.ASSOCALPHA] else planes
     extra: list[Any] = [(*tag, True) for tag in native.get("geo", ())]
     if "no_data" in native and native["empty"].shape == planes.shape[:2]:
-        planes = _with_no_data(planes, picture.pixels.shape[2], native["no_data"], native["empty"])
+        planes = _with_no_data(planes, image.pixels.shape[2], native["no_data"], native["empty"])
         extra.append((_NO_DATA, "s", 0, str(native["no_data"]), True))
     # The tie points count rows and columns as they are stored, so a GeoTIFF is turned back.
     back = {6: 8, 8: 6}.get(turn := native.get("orientation", 1), turn)
@@ -133,13 +133,13 @@ def write(picture: Picture, kind: str) -> bytes:
             planarconfig="contig" if planes.shape[2] > 1 else None,
             extrasamples=alpha or None,
             predictor=True,
-            resolution=picture.tags.get("dpi"),
-            iccprofile=picture.tags.get("icc_profile"),
+            resolution=image.tags.get("dpi"),
+            iccprofile=image.tags.get("icc_profile"),
             extratags=extra,
             maxworkers=_threads(planes.size),
             **packing,
         )
-        if "valid" in native and native["valid"].shape == picture.pixels.shape[:2]:
+        if "valid" in native and native["valid"].shape == image.pixels.shape[:2]:
             file.write(
                 upright(native["valid"], back), photometric="mask", subfiletype=tifffile.FILETYPE.MASK, **packing
             )

@@ -4,15 +4,19 @@ import contextlib
 import functools
 import itertools
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from cyca.config.registry import PROVIDERS
 from cyca.errors import CycaError
-from cyca.models.backbones import Architecture, build_network, is_known, usual_input
+from cyca.io.files import as_path
+from cyca.models.backbones import Architecture
 from cyca.models.checkpoints.foreign_generators import generator_prefixes
+from cyca.models.checkpoints.spec import ModelSpec
 from cyca.models.checkpoints.tensors import Stored, Tensors, chosen_prefix, describe, mismatch, read_tensors, under
 from cyca.models.small import Size
 
@@ -31,36 +35,10 @@ _DIGIT_NETWORKS = (
 )
 
 
-def _names(library: str, *parts: str) -> list[Architecture]:
-    spellings = itertools.product(*(part.split("|") for part in parts))
-    return [Architecture.model_validate({"library": library, "name": "".join(name)}) for name in spellings]
-
-
-_FAMILIES = {
-    "layer1.0.conv1.weight": _names("timm", "resnet", "18|34|50|101|152|26|18d|34d|50d")
-    + _names("timm", "resnext50_32x4d|resnext101_32x8d|resnext101_64x4d|wide_resnet50_2|wide_resnet101_2|seresnet50"),
-    "features.denseblock1.denselayer1.conv1.weight": _names("torchvision", "densenet", "121|161|169|201"),
-    "classifier.6.weight": _names("torchvision", "vgg", "11|13|16|19", "|_bn") + _names("torchvision", "alexnet"),
-    "pre_logits.fc1.weight": _names("timm", "vgg", "11|13|16|19", "|_bn"),
-    "features.0.0.weight": _names("torchvision", "mobilenet_v", "2|3_small|3_large")
-    + _names("torchvision", "efficientnet_", "b0|b1|b2|b3|b4|b5|b6|b7|v2_s|v2_m|v2_l")
-    + _names("torchvision", "convnext_", "tiny|small|base|large")
-    + _names("torchvision", "swin_", "|v2_", "t|s|b"),
-    "stage2.0.branch1.0.weight": _names("torchvision", "shufflenet_v2_x", "0_5|1_0|1_5|2_0"),
-    "class_token": _names("torchvision", "vit_", "b|l", "_16|_32"),
-    "conv_stem.weight": _names("timm", "|tf_", "efficientnet_b", "0|1|2|3|4|5")
-    + _names("timm", "|tf_", "efficientnetv2_", "s|m")
-    + _names("timm", "mobilenetv", "2_100|3_small_050|3_small_100|3_large_100|4_conv_small|4_conv_medium"),
-    "cls_token": _names("timm", "vit_", "tiny|small|base|large", "_patch16_224")
-    + _names("timm", "vit_", "small|base", "_patch32_224|_patch8_224|_patch14_dinov2|_patch14_reg4_dinov2"),
-    "stages.0.blocks.0.conv_dw.weight": _names(
-        "timm", "convnext|convnextv2", "_atto|_femto|_pico|_nano|_tiny|_small|_base|_large"
-    ),
-    "layers.0.blocks.0.attn.relative_position_bias_table": _names(
-        "timm", "swin_", "tiny|small|base", "_patch4_window7_224"
-    ),
-    "Mixed_5b.branch1x1.conv.weight": _names("timm", "inception_v3"),
-}
+def _family(library: str, names: str) -> Iterator[Architecture]:
+    for pattern in names.split():
+        for parts in itertools.product(*(part.split("|") for part in re.split("[{}]", pattern))):
+            yield Architecture(library=library, name="".join(parts))
 
 
 @dataclass(frozen=True)
@@ -73,11 +51,10 @@ class Recognised:
     original_names: dict[str, str]
 
 
-def recognise_classifier(
-    path: Path, architecture: Architecture | None = None, key: str | None = None, head: Path | None = None
-) -> list[Recognised]:
+def recognise_classifier(spec: ModelSpec) -> list[Recognised]:
     """Every architecture that the weights fit. Some differ only in what a file cannot show, such as padding."""
-    stored = _with_head(read_tensors(path), path, head)
+    path, architecture = spec.path, spec.architecture
+    stored = _with_head(read_tensors(path), path, as_path(spec.head) if spec.head else None)
     found = classifiers_in(stored, architecture)
     if not found and generator_prefixes(stored.tensors):
         raise CycaError(f"{path} is a generator, and this needs a classifier. Generators are for `cyca translate`.")
@@ -88,7 +65,7 @@ def recognise_classifier(
             else "For another timm or torchvision network, name it with --arch."
         )
         raise CycaError(f"{path} is not a classifier that cyca knows. It has {describe(stored.tensors)}. {hint}")
-    return found[chosen_prefix(found, key, path, "classifier")]
+    return found[chosen_prefix(found, spec.key, path, "classifier")]
 
 
 def classifiers_in(stored: Stored, architecture: Architecture | None) -> dict[str, list[Recognised]]:
@@ -128,7 +105,7 @@ def _prefixes(tensors: Tensors) -> list[str]:
 @functools.lru_cache(64)
 def _outline(architecture: Architecture, channels: int, size: Size) -> Tensors:
     with torch.device("meta"):
-        return build_network(architecture, _ANY_CLASSES, channels, size).state_dict()
+        return architecture.provider.build(architecture.name, _ANY_CLASSES, channels, size).state_dict()
 
 
 def _digit_networks(part: Stored) -> Iterator[Recognised]:
@@ -136,7 +113,7 @@ def _digit_networks(part: Stored) -> Iterator[Recognised]:
         theirs = layers.split()
         if all(f"{layer}.weight" in part.tensors for layer in theirs):
             architecture, channels = Architecture(library="cyca", name=name), _channels(part.tensors)
-            size = usual_input(architecture)[1]
+            size = architecture.usual_input.size
             assert size is not None
             outline = _outline(architecture, channels, size)
             layer_of = dict(zip(dict.fromkeys(key.split(".")[0] for key in outline), theirs, strict=True))
@@ -146,13 +123,14 @@ def _digit_networks(part: Stored) -> Iterator[Recognised]:
 
 def _library_networks(part: Stored, given: Architecture | None) -> Iterator[Recognised]:
     tensors = part.tensors
-    families = [member for marker, family in _FAMILIES.items() if marker in tensors for member in family]
+    marked = ((library, *entry) for library in PROVIDERS for entry in PROVIDERS.load(library).CLASSIFIERS.items())
+    families = [one for library, marker, names in marked if marker in tensors for one in _family(library, names)]
     channels, size = _channels(tensors), _size_of_positions(tensors)
     for architecture in families if given is None else [given]:
         with contextlib.suppress(CycaError):
-            if not is_known(architecture):
+            if not architecture.provider.knows(architecture.name):
                 continue
-            outline = _outline(architecture, channels, size or usual_input(architecture)[1] or (32, 32))
+            outline = _outline(architecture, channels, size or architecture.usual_input.size or (32, 32))
             # People often put dropout before a new head, which turns fc.weight into fc.1.weight.
             spare = [name for name in tensors if name not in outline]
             moved = {name.rsplit(".", 1)[-1]: name for name in spare} if len(spare) == 2 else {}

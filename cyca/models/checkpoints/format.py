@@ -10,17 +10,16 @@ import torch
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_serializer, model_validator
 
 from cyca.config.options import BatchNormStatistics, parse_range
+from cyca.config.registry import PROVIDERS
 from cyca.errors import CycaError, UsageError, explain
 from cyca.io.pixels import Levels
-from cyca.models.backbones import Architecture, architecture_named, build_network, is_known
+from cyca.models.backbones import Architecture, architecture_named
 from cyca.models.base import Preprocessing, TaskModel
 from cyca.models.checkpoints.foreign_classifiers import classifiers_in
 from cyca.models.checkpoints.foreign_generators import generator_prefixes, import_generator
-from cyca.models.checkpoints.foreign_segmenters import segmenter_prefixes
 from cyca.models.checkpoints.tensors import Tensors, describe, fill, read_metadata, read_tensors, to_safetensors
 from cyca.models.classifier import Classifier
 from cyca.models.generators import Generator, GeneratorShape, build_generator
-from cyca.models.segmenter import build_segmenter
 
 FORMAT_VERSION = 2  # the newest; a file gets the oldest that can describe it, so that earlier releases open it
 MAX_CLASSES = 100_000
@@ -135,7 +134,7 @@ def kind_of(path: Path, arch: str | None = None) -> str:
     stored = read_tensors(path)
     if generator_prefixes(stored.tensors):
         return "generator"
-    if segmenter_prefixes(stored.tensors):
+    if segmenters_in(stored.tensors):
         return "segmenter"
     if _may_classify(stored.tensors) or classifiers_in(stored, architecture_named(arch) if arch else None):
         return "classifier"
@@ -144,6 +143,15 @@ def kind_of(path: Path, arch: str | None = None) -> str:
         "Of other people's segmenters, cyca reads torchvision's FCN and DeepLabV3. "
         "Train one on your images and masks with `cyca train model`."
     )
+
+
+def segmenters_in(tensors: Tensors) -> dict[str, tuple[Architecture, int, Tensors]]:
+    """Other people's, by the prefix of their keys, each with its number of classes. Loading confirms it."""
+    return {
+        prefix: (Architecture(library=library, name=name), classes, own)
+        for library in PROVIDERS
+        for prefix, (name, classes, own) in PROVIDERS.load(library).segmenters_in(tensors).items()
+    }
 
 
 def _may_classify(tensors: Tensors) -> bool:
@@ -199,16 +207,16 @@ def load_generator(
 
 
 def build_model(card: ModelCard, weights: bool | Path = False) -> TaskModel:
-    preprocessing = card.preprocessing
+    preprocessing, provider, name = card.preprocessing, card.architecture.provider, card.architecture.name
     if card.kind == "segmenter":
-        return build_segmenter(card.architecture, preprocessing, len(card.classes), weights)
-    network = build_network(card.architecture, len(card.classes), preprocessing.channels, preprocessing.size, weights)
+        return provider.segmenter(name, preprocessing, len(card.classes), weights)
+    network = provider.build(name, len(card.classes), preprocessing.channels, preprocessing.size, weights)
     return Classifier(network, preprocessing)
 
 
 def restore_model(card: ModelCard, tensors: Tensors, path: Path) -> ModelCheckpoint:
     """`tensors` are under the network's own names."""
-    if not is_known(card.architecture):
+    if not card.architecture.provider.knows(card.architecture.name):
         raise CycaError(f"{path} needs {card.architecture}, which is not installed. Upgrade cyca and that library.")
     try:
         with torch.device("meta"):

@@ -1,0 +1,58 @@
+"""`cyca eval`: scores from one confusion matrix."""
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from cyca.config.options import PathLike, Precision, Windows, parse_shard, refuse_unused
+from cyca.data.selection import FilesFrom, select
+from cyca.errors import UsageError
+from cyca.io.files import as_path
+from cyca.models.checkpoints.format import kind_of, load_generator
+from cyca.models.checkpoints.spec import InferenceHints, ModelSpec
+from cyca.runtime.distributed import Ranks
+from cyca.tasks.serving import serving_of
+from cyca.translation.evaluation import judge_generator
+
+
+def evaluate(
+    ckpt: PathLike,
+    src: PathLike,
+    tgt: PathLike | None = None,
+    *,
+    labeler: PathLike | None = None,
+    weights: PathLike | None = None,
+    ignore: Sequence[str | int] = (),
+    windows: Windows = "auto",
+    masks: PathLike | None = None,
+    files_from: FilesFrom | None = None,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    shard: str | None = None,
+    precision: Precision = "auto",
+    range: str | None = None,
+    key: str | None = None,
+    device: str = "auto",
+    **hints: Unpack[InferenceHints],
+) -> dict[str, Any]:
+    """Score a model or judge a generator, and return what `--json` prints. `failed` counts unreadable images."""
+    part, model, ignored = parse_shard(shard), ModelSpec(ckpt, key, range, **hints), list(map(str, ignore))
+    ranks = Ranks.join(model.device_for(device))
+    layout = select(as_path(src), files_from, include, exclude, masks=masks, splits=("val", "test"))
+    if model.is_onnx or kind_of(model.path, model.arch) != "generator":
+        serving = serving_of(model, ranks.device, precision, windows)
+        if tgt or labeler or weights:
+            what = f"are for judging a generator, and {model.path} is none"
+            raise UsageError(f"--tgt, --labeler and --weights {what}. Drop them.")
+        return serving.evaluate(layout, ignored, part, ranks)
+    refuse_unused("a generator", windows=windows, ignore=ignored, **hints)
+    if tgt is None:
+        raise UsageError(f"{model.path} is a generator. Name images in the wanted style with --tgt.")
+    return judge_generator(
+        load_generator(model.path, key, None, range),
+        part.of(layout.samples),
+        select(as_path(tgt), exclude=exclude, option="--tgt").samples,
+        None if labeler is None else as_path(labeler),
+        True if weights is None else as_path(weights),
+        ranks,
+        precision,
+    )

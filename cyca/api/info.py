@@ -1,0 +1,97 @@
+"""`cyca info`: describe a checkpoint, or a data folder and its problems."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from cyca.config.options import PathLike
+from cyca.data.discovery.summary import left_out, mask_folders, splits_of
+from cyca.data.layout import Sample, folder_of
+from cyca.data.selection import select
+from cyca.data.tables import TABLE_SUFFIXES
+from cyca.errors import CycaError, UsageError
+from cyca.io.files import as_path
+from cyca.io.images import decode, is_image, read_file
+from cyca.runtime.progress import progress
+from cyca.runtime.threads import in_threads
+from cyca.tasks.base import task_of
+
+
+def info(path: PathLike, *, masks: PathLike | None = None, key: str | None = None) -> dict[str, Any]:
+    """Return what `--json` prints. For data, every file is decoded, and `problems` lists what is wrong."""
+    path = as_path(path)
+    if not path.exists():
+        raise UsageError(f"{path} does not exist. Name a checkpoint or a folder of images.")
+    if path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES or is_image(str(path)):
+        return {"path": str(path), **_describe_data(path, masks)}
+    return {"path": str(path), **_describe_checkpoint(path, key)}
+
+
+def _describe_checkpoint(path: Path, key: str | None) -> dict[str, Any]:
+    import torch
+
+    from cyca.models.checkpoints import format
+    from cyca.models.checkpoints.spec import ModelSpec
+    from cyca.tasks.serving import serving_of
+
+    if path.suffix.lower() == ".onnx":
+        metadata = format.read_onnx_metadata(path)
+        card = format.read_card(metadata, path).model_dump(mode="json", exclude={"original_names"})
+        return {name: value for name, value in metadata.items() if name != format.METADATA_KEY} | card
+    kind = format.kind_of(path)
+    checkpoint = format.load_generator(path, key) if kind == "generator" else format.load_own_model(path)
+    if checkpoint is None:
+        network, outputs = serving_of(ModelSpec(path, key), torch.device("cpu")).recognise()
+        return {"kind": kind, "network": network, "outputs": outputs}
+    parameters = sum(parameter.numel() for parameter in checkpoint.network.parameters())
+    card = checkpoint.card.model_dump(mode="json", exclude={"original_names"})
+    return {"network": str(checkpoint.card.architecture), "parameters": parameters, **card}
+
+
+def _describe_data(path: Path, masks: PathLike | None) -> dict[str, Any]:
+    layout = select(path, option="PATH", masks=masks)
+    samples, problems = layout.samples, list(layout.unreadable)
+    counts: dict[str, Counter] = {"formats": Counter(), "modes": Counter(), "sizes": Counter()}
+    chunk = min(len(samples) // 64 + 1, 64)  # handing a tiny file to a thread costs more than decoding it
+    with progress("Checking", len(samples)) as advance:
+        for done, (sample, facts) in enumerate(zip(samples, in_threads(_check, samples, chunk), strict=True), 1):
+            if isinstance(facts, str):
+                problems.append((sample.path, facts))
+            else:
+                for name, value in facts.items():
+                    counts[name][value] += 1
+            advance(done)
+    of_task, faults = task_of(layout).describe(layout)
+    faults += [(str(path), f"{doubt.question}. {doubt.remedy}.") for doubt in layout.doubts]
+    named = {src for src, _ in problems}
+    problems += [(src, str(reason)) for src, reason in dict(faults).items() if src not in named]
+    masked = {sample.mask for sample in samples}
+    return {
+        "kind": "data",
+        "layout": layout.kind,
+        "images": len(samples),
+        "splits": splits_of(layout),
+        "classes": dict(sorted(Counter(sample.label for sample in samples if sample.label is not None).items())),
+        "label_tables": [file.path for file, _, _ in layout.inner_tables],
+        "masks": sum(sample.mask is not None for sample in samples),
+        "mask_folders": mask_folders(layout),
+        **{"mask_classes": {}} | of_task,
+        "carried_files": len(layout.sidecars),
+        "other_maps": dict(Counter(folder_of(one) or "." for one in layout.owners if one not in masked)),
+        "stray_files": layout.strays,
+        "left_out": left_out(layout),
+        **{name: dict(counter.most_common()) for name, counter in counts.items()},
+        "problems": [{"src": src, "error": reason} for src, reason in problems],
+    }
+
+
+def _check(sample: Sample) -> dict[str, str] | str:
+    """Facts about an image, or what is wrong with it."""
+    try:
+        image = decode(read_file(sample.path))
+    except CycaError as error:
+        return str(error)
+    height, width, channels = image.pixels.shape
+    mode = f"{8 * image.pixels.itemsize}-bit {'grey' if channels == 1 else 'colour'}"
+    mode += " with alpha" * (image.alpha is not None)
+    return {"formats": image.format, "modes": mode, "sizes": f"{width}x{height}"}

@@ -1,0 +1,209 @@
+"""`cyca translate`: images in another domain's style, with a generator."""
+
+import functools
+import json
+import logging
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from cyca.config.options import (
+    MIN_TILE,
+    STANDARD_STREAM,
+    BatchNormStatistics,
+    PathLike,
+    Precision,
+    parse_format,
+    parse_shard,
+)
+from cyca.config.registry import FORMAT_OF_SUFFIX, FORMATS
+from cyca.data.layout import Layout, Sample
+from cyca.data.selection import FilesFrom, select
+from cyca.data.tables import TABLE_SUFFIXES
+from cyca.errors import UsageError
+from cyca.inference.folders import (
+    Batching,
+    Job,
+    OnRecord,
+    Publish,
+    Summary,
+    check_output_folder,
+    log_summary,
+    write_folder,
+)
+from cyca.inference.precision import float_type
+from cyca.io.files import (
+    as_path,
+    digest_of_bytes,
+    digest_of_file,
+    run_folder,
+)
+from cyca.io.images import (
+    suffix_of,
+)
+from cyca.io.journal import OutputFolder
+from cyca.models.checkpoints.format import GeneratorCheckpoint, load_generator
+from cyca.runtime.distributed import Ranks
+from cyca.translation.processor import Translating, first_readable, through_pipe
+from cyca.translation.runtime.translator import Translator
+
+log = logging.getLogger(__name__)
+
+
+def translate(
+    src: PathLike | None = None,
+    ckpt: PathLike | None = None,
+    out: PathLike | None = None,
+    *,
+    labeler: PathLike | None = None,
+    masks: PathLike | None = None,
+    files_from: FilesFrom | None = None,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    shard: str | None = None,
+    format: str | None = None,
+    precision: Precision = "auto",
+    tile: int | None = None,
+    range: str | None = None,
+    key: str | None = None,
+    batch_norm: BatchNormStatistics | None = None,
+    device: str = "auto",
+    overwrite: bool = False,
+    on_record: OnRecord = lambda record: None,
+) -> Summary:
+    """Translate a folder, a list or one image. The arguments are the command's options.
+
+    `on_record` is called for each image, in order, with what `--json` prints. An image that fails does not raise: it
+    is listed in the summary's `failed`.
+    """
+    if ckpt is None:
+        raise UsageError("Name the generator with --ckpt.")
+    part, kind, ranks, ckpt = parse_shard(shard), parse_format(format), Ranks.join(device), as_path(ckpt)
+    _check_options(tile, precision, ranks)
+    source = None if src is None else as_path(src)
+    target, to_folder, kind = _destination(source, out, kind)
+    checkpoint = _generator(ckpt, key, batch_norm, range)
+
+    def processor(example: Callable[[], np.ndarray | None], publish: Publish) -> Translating:
+        return Translating(
+            Translator(checkpoint.network, ranks.device, precision, tile, example), checkpoint, kind, publish
+        )
+
+    if STANDARD_STREAM in (str(source), str(target)):
+        assert source is not None
+        ranks.refuse_sharing("An image in a pipe")
+        if labeler is not None:
+            raise UsageError("--labeler compares files. Name them with --src and --out, or drop it.")
+        return through_pipe(source, target, processor, overwrite, on_record)
+
+    layout = select(source, files_from, include, exclude, without=target if to_folder else None, masks=masks)
+    settings = [digest_of_file(ckpt), checkpoint.card.model_dump(mode="json"), key, kind, precision, tile]
+    jobs = _jobs(layout, settings, lambda sample: _renamed(sample.relative, kind) if to_folder else target.name)
+    inputs = [str(ckpt), str(source), *layout.paths]
+    outputs = OutputFolder(target, inputs) if to_folder else OutputFolder(target.parent, inputs, run_folder(target))
+    tables = dict(_tables_for(layout, kind))
+    carried = [sample for sample in layout.sidecars if sample not in tables]
+    _announce_sidecars(carried, jobs)
+    if labeler is not None:
+        from cyca.translation.evaluation import with_labels_kept  # it brings in all of the tasks
+
+        on_record = with_labels_kept(on_record, as_path(labeler), layout, checkpoint, ranks.device)
+    summary = write_folder(
+        layout,
+        jobs,
+        outputs,
+        functools.partial(processor, lambda: first_readable(layout.samples)),
+        "Translating",
+        Batching(part, ranks, overwrite, on_record),
+        carried,
+        list(tables.items()),
+    )
+    summary.out = target
+    log_summary(summary)
+    return summary
+
+
+def _check_options(tile: int | None, precision: Precision, ranks: Ranks) -> None:
+    if tile is not None and tile < MIN_TILE:
+        raise UsageError(f"--tile: {tile} is too small. Use {MIN_TILE} or more.")
+    if precision != "auto":
+        float_type(precision, ranks.device)
+
+
+def _generator(
+    ckpt: Path, key: str | None, batch_norm: BatchNormStatistics | None, range: str | None
+) -> GeneratorCheckpoint:
+    checkpoint = load_generator(ckpt, key, batch_norm, range)
+    card = checkpoint.card
+    if card.architecture.norm == "batch" and batch_norm is None and card.recipe.get("name") == "imported":
+        log.info("Using stored batch-norm statistics. For pix2pix's test.py results, add --batch-norm image.")
+    return checkpoint
+
+
+def _jobs(layout: Layout, settings: object, target_of: Callable[[Sample], str]) -> list[Job]:
+    fingerprint = digest_of_bytes(json.dumps(settings).encode())
+    return [Job(sample, target_of(sample), fingerprint) for sample in layout.distinct]
+
+
+def _destination(source: Path | None, out: PathLike | None, kind: str | None) -> tuple[Path, bool, str | None]:
+    """Where to write, whether that is a folder, and in which format."""
+    from_pipe = str(source) == STANDARD_STREAM
+    one_image = from_pipe or (source is not None and source.is_file() and source.suffix.lower() not in TABLE_SUFFIXES)
+    target = _default_out(source, one_image, kind) if out is None else as_path(out)
+    named = None if target.is_dir() else FORMAT_OF_SUFFIX.get(target.suffix.lower())
+    if one_image and (out is None or str(target) == STANDARD_STREAM):
+        return target, False, kind
+    if one_image and named:
+        if kind not in (None, named):
+            raise UsageError(f"--format {kind} does not go with --out {target}. Drop one of them.")
+        return target, False, named
+    if from_pipe or str(target) == STANDARD_STREAM:
+        raise UsageError("A pipe carries one image. Use --src - or an image file, with --out - or a name like out.png.")
+    check_output_folder(target, source)
+    return target, True, kind
+
+
+def _default_out(source: Path | None, one_image: bool, kind: str | None) -> Path:
+    if source is None:
+        raise UsageError("Name the images with --src, or use --files-from with --out.")
+    if str(source) == STANDARD_STREAM:
+        return source
+    source = source.resolve() if source.name in ("", "..") else source
+    name = f"{source.name if source.is_dir() else source.stem}-translated"
+    return source.with_name(_renamed(name + source.suffix, kind) if one_image else name)
+
+
+def _renamed(relative: str, kind: str | None) -> str:
+    if kind is None or suffix_of(relative) in FORMATS[kind].suffixes:
+        return relative
+    return (os.path.splitext(relative)[0] if suffix_of(relative) in FORMAT_OF_SUFFIX else relative) + FORMATS[
+        kind
+    ].suffixes[0]
+
+
+def _tables_for(layout: Layout, kind: str | None) -> list[tuple[Sample, bytes]]:
+    """A list or CSV goes into the output folder too, naming the outputs. One inside a folder is copied if it can be."""
+    if table := layout.table:
+        renamed = [(sample.row, _renamed(sample.relative, kind)) for sample in layout.samples if sample.row is not None]
+        return [(Sample(str(table.file), table.file.name), table.with_paths(renamed))]
+    return [
+        (
+            file,
+            inner.with_paths(
+                sorted((rows[one.path], _renamed(one.relative, kind)) for one in layout.samples if one.path in rows)
+            ),
+        )
+        for file, inner, rows in layout.inner_tables
+        if kind is not None and file in layout.sidecars
+    ]
+
+
+def _announce_sidecars(carried: list[Sample], jobs: list[Job]) -> None:
+    if not carried:
+        return
+    places = sorted({sample.relative.partition("/")[0] for sample in carried})
+    log.info("Carried over as they are: %s%s.", ", ".join(places[:6]), ", ..." * (len(places) > 6))
+    if any(job.target != job.sample.relative for job in jobs):
+        log.warning("--format renames images. Annotations that name them, such as COCO's, keep the old names.")

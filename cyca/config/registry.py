@@ -1,0 +1,53 @@
+"""Everything that comes in several kinds, by name. An entry is imported on first use, so that `--help` stays quick."""
+
+import pkgutil
+from typing import Any, NamedTuple
+
+
+class Registry(dict[str, str]):
+    """Each value is `module` or `module:object`, within this package."""
+
+    def load(self, name: str) -> Any:
+        return pkgutil.resolve_name(f"cyca.{self[name]}")
+
+
+# Data is for the first task that matches it.
+TASKS = Registry(segmenter="tasks.segmentation:TASK", classifier="tasks.classification:TASK")
+MODEL_RECIPES = Registry(default="recipes.default:TRAIN", plain="recipes.plain:TRAIN", mada="recipes.mada:TRAIN")
+ADAPT_RECIPES = Registry(
+    default="recipes.default:ADAPT",
+    adda="recipes.adda:ADDA",
+    cycada="recipes.cycada:ADAPT",
+    dann="recipes.adda:DANN",
+    confusion="recipes.adda:CONFUSION",
+)
+TRANSLATOR_RECIPES = Registry(
+    default="recipes.default:TRANSLATOR", cycada="recipes.cycada:TRANSLATOR", cyclegan="recipes.cyclegan:TRANSLATOR"
+)
+AUGMENT_RECIPES = Registry(default="recipes.default:AUGMENT", mada="recipes.mada:AUGMENT")
+# By the `library` of a checkpoint's architecture.
+PROVIDERS = Registry(
+    cyca="models.providers.builtin", timm="models.providers.timm", torchvision="models.providers.torchvision"
+)
+TEACHERS = Registry(model="teachers.model:ModelTeacher")
+
+
+class Format(NamedTuple):
+    codec: str  # its module in io/formats
+    signature: bytes  # a pattern for the start of its files
+    suffixes: tuple[str, ...]
+
+
+FORMATS = {
+    "png": Format("common", rb"\x89PNG", (".png",)),
+    "jpeg": Format("common", rb"\xff\xd8\xff", (".jpg", ".jpeg", ".jpe", ".jfif")),
+    "tiff": Format("tiff", rb"II[*+]\0|MM\0[*+]", (".tif", ".tiff")),
+    "webp": Format("common", rb"RIFF....WEBP", (".webp",)),
+    "bmp": Format("common", rb"BM", (".bmp",)),
+    "gif": Format("common", rb"GIF8[79]a", (".gif",)),
+    "avif": Format("deep", rb"....ftyp(?:....){0,8}avi[fs]", (".avif",)),
+    "jpeg2000": Format("deep", rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51", (".jp2", ".j2k", ".j2c", ".jpx", ".jpf")),
+    "jpegxl": Format("deep", rb"\0\0\0\x0cJXL |\xff\x0a", (".jxl",)),
+    "netpbm": Format("netpbm", rb"P[1-6]\s+[#\d]", (".pnm", ".ppm", ".pgm", ".pbm")),
+}
+FORMAT_OF_SUFFIX = {suffix: name for name, kind in FORMATS.items() for suffix in kind.suffixes}

@@ -1,0 +1,1 @@
+"""One file for each library of networks. Each is a `Provider`."""

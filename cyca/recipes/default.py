@@ -1,0 +1,74 @@
+"""cyca's own recipes, which do best on the benchmarks."""
+
+from cyca.methods.mean_teacher import MeanTeacher
+from cyca.methods.self_training import SelfTraining
+from cyca.methods.supervised import Supervised
+from cyca.recipes.plain import CLASSIFIER_EPOCHS, FINE_TUNING, FROM_NOTHING, SEGMENTER_EPOCHS, for_segmenter, training
+from cyca.stages.augment_setup import AugmentRecipe
+from cyca.stages.base import Recipe
+from cyca.stages.conclude import Select
+from cyca.stages.fit import Adapt, FitHead, KeepSourceModel, Train, TrainSourceModel
+from cyca.stages.generators import FindRegions, TrainGenerators, TrainLabeler
+from cyca.stages.label_target import LabelTarget, gains_from_default_backbone
+from cyca.stages.model_run import Recipes
+from cyca.stages.prepare import Prepare
+from cyca.tasks.training import Defaults
+from cyca.translation.setup import GeneratorDefaults
+
+CLASSIFIER = Defaults(FROM_NOTHING | {"ascent_share": 0.125}, FINE_TUNING)
+SEGMENTER = for_segmenter(1200, 600, {})
+TRAIN: Recipes = {
+    "classifier": training(Train(Supervised, CLASSIFIER, augments=True, least_epochs=CLASSIFIER_EPOCHS)),
+    "segmenter": training(Train(Supervised, SEGMENTER, augments=True, least_epochs=SEGMENTER_EPOCHS)),
+}
+
+_SELF_TRAINING = Defaults(
+    {"steps": 2100}, FINE_TUNING | {"steps": 200, "fitted_teacher": True, "confidence": 0.7, "source_first": 0}
+)
+_MEAN_TEACHER = for_segmenter(
+    700,
+    450,
+    {"discriminator_widths": (64, 64), "gate_window": 20, "balance": 0.5},
+    frozen={"target_balance": 0.1, "balance": 0.4},
+)
+ADAPT: Recipes = {
+    "classifier": Recipe(
+        # These two, and the ascent, prepare a model for unseen domains, but self-training ends worse with them.
+        Prepare(leaves_out=("clutter", "stroke")),
+        TrainSourceModel(Supervised, Defaults(FROM_NOTHING, FINE_TUNING), augments=True),
+        KeepSourceModel("default"),
+        Adapt(
+            SelfTraining,
+            _SELF_TRAINING,
+            augments=True,
+            when=lambda context: not (context.settings.fitted_teacher and context.model.trains_head_alone),
+        ),
+        FitHead(when=lambda context: context.settings.fitted_teacher),
+        Select(),
+        head_may_do=True,
+    ),
+    "segmenter": Recipe(
+        Prepare(),
+        TrainSourceModel(Supervised, SEGMENTER, augments=True),
+        KeepSourceModel("default"),
+        LabelTarget("model", when=lambda context: context.settings.tutor and gains_from_default_backbone(context)),
+        Adapt(MeanTeacher, _MEAN_TEACHER, augments=True, least_epochs=SEGMENTER_EPOCHS),
+        Select(),
+    ),
+}
+
+_GENERATORS = GeneratorDefaults(
+    always={"identity": 0, "cycle": 2, "semantic": 0.2, "regions": 10, "critic_norm": False, "pool": 0},
+    small={"cycle": 1, "semantic": 1},
+    by_family={
+        "light": {"halo": 200, "cycle_slack": 0.1, "moments": 4, "warm_up": 0.1, "learning_rate": 1.5e-4},
+        "resnet": {"anchor": 10},
+    },
+    for_photos="light",
+)
+TRANSLATOR = Recipe(TrainLabeler(), FindRegions(), TrainGenerators(_GENERATORS))
+
+# Random transforms do what the auto-encoder's term is for.
+AUGMENT = AugmentRecipe(
+    lambda strength: {"ascent_steps": 1, "ascent_levels": 4 * strength, "ascent_cells": 2, "beta": 0}, transforms=True
+)

@@ -1,0 +1,1 @@
+"""The stages that recipes are made of, and the one runner of recipes."""

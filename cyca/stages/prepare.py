@@ -1,0 +1,77 @@
+"""Stages that ready the data."""
+
+from dataclasses import dataclass
+
+import torch
+
+from cyca.augmentation.transform_check import checked_transforms
+from cyca.data.dataset import Dataset, turn_in_class
+from cyca.data.labels import original_of
+from cyca.engine.loop import seed_of
+from cyca.stages.base import Stage
+from cyca.stages.fit import Fit
+from cyca.stages.model_run import ModelContext
+
+ONE_IN = 20  # of each class is held out
+ONE_IN_FEW, FEW_HELD_OUT = 5, 200  # fine-tuning needs evidence even from a handful of images
+
+
+class HoldOut(Stage[ModelContext]):
+    """Set some of each class's images aside, for scoring."""
+
+    name = "hold out"
+
+    def run(self, context: ModelContext) -> None:
+        most = context.run.schedule.scored_images or context.training.most_held_out
+        parts = hold_out(context.source_images, context.general.seed, most, context.fine_tunes)
+        context.source_images, context.held_out = parts
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Prepare(Stage[ModelContext]):
+    """Choose the augmentations, and cache the output of frozen layers."""
+
+    name = "prepare"
+    leaves_out: tuple[str, ...] = ()  # transforms
+    caches: bool = True  # whether the recipe can do without pixels
+
+    def reads(self, context: ModelContext) -> set[str]:
+        return {"augmentations", "trained_gmacs", "guard"}
+
+    def run(self, context: ModelContext) -> None:
+        context.transforms = self._transforms(context)
+        sets = [context.source_images, *([context.target_images] if context.targets else [])]
+        loaders = context.loaders(sets, context.transforms)
+        loaders = context.cached(loaders, context.run.schedule) if self.caches else loaders
+        context.source = context.training_source = loaders[0]
+        context.target = context.training_target = loaders[-1]
+
+    def _transforms(self, context: ModelContext) -> list[str]:
+        general, training, run = context.general, context.training, context.run
+        wanted = any(isinstance(stage, Fit) and stage.augments for stage in context.stages)
+        if general.augmentations is not None or not wanted or training.has_linear_head_alone(context.model):
+            return general.augmentations or []
+
+        def check() -> list[str]:
+            probe = training.probe(context.checkpoint, context.source_images, general.seed)
+            return checked_transforms(probe, general.seed, self.leaves_out, run.schedule.check_seconds)
+
+        return run.once("augmentations", check)
+
+
+def hold_out(images: Dataset, seed: int, most: int, fine_tunes: bool) -> tuple[Dataset, Dataset]:
+    """Every twentieth image of each class, so that a small class keeps all of its own. Copies go with their image."""
+    firsts: dict[str, int] = {}
+    plainest = sorted(range(len(images)), key=lambda index: len(images.samples[index].relative))
+    groups = torch.empty(len(images), dtype=torch.int64)
+    groups[plainest] = torch.tensor(
+        [firsts.setdefault(original_of(images.samples[index]), index) for index in plainest]
+    )
+    order = torch.randperm(len(images), generator=torch.Generator().manual_seed(seed_of(seed, "held out")))
+    order = order[groups[order] == order]
+    turns = turn_in_class(images.classes_of(order))
+    held = turns % ONE_IN == ONE_IN - 1
+    if fine_tunes and held.sum() < FEW_HELD_OUT:
+        held, most = turns % ONE_IN_FEW == 1, min(most, FEW_HELD_OUT)
+    chosen = order[held & (held.cumsum(0) <= most)]
+    return images.part((~torch.isin(groups, chosen)).nonzero()[:, 0]), images.part(chosen)

@@ -1,0 +1,104 @@
+"""Running, scoring and exporting a classifier."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cyca.config.options import Shard, refuse_unused
+from cyca.data.labels import class_indices, labelled_samples
+from cyca.data.layout import Layout, Sample
+from cyca.errors import CycaError, UsageError
+from cyca.inference.folders import Batching, Summary
+from cyca.inference.onnx_graphs import Graph, bare_graph, image_graph
+from cyca.inference.predictors import Predictor, TorchPredictor, predictions
+from cyca.models.base import TaskModel
+from cyca.models.checkpoints.foreign_classifiers import recognise_classifier
+from cyca.models.checkpoints.format import ModelCheckpoint
+from cyca.runtime.distributed import Ranks
+from cyca.tasks.classification import TASK
+from cyca.tasks.classification.loading import load_classifier, load_for_scoring
+from cyca.tasks.serving import Serving
+
+
+class ClassificationServing(Serving):
+    task = TASK
+
+    def load(self, samples: Sequence[Sample] = (), labelled: Layout | None = None) -> ModelCheckpoint:
+        refuse_unused("a classifier", windows=self.windows)
+        return load_classifier(self.model, None if labelled is None else labelled_samples(labelled))
+
+    def predictor_of(self, checkpoint: ModelCheckpoint) -> Predictor:
+        return Classifying(checkpoint, self.device, self.precision)
+
+    def classes_in(self, outputs: Tensor) -> Tensor:
+        return outputs.argmax(1)
+
+    def check_destination(self, out: Path | None, overlay: bool, piped: bool) -> None:
+        if out is not None or overlay:
+            what = f"are for a segmenter's masks, and {self.model.path} is none"
+            raise UsageError(f"--out and --overlay {what}. Use > classes.tsv.")
+
+    def predict(self, layout: Layout, out: Path | None, overlay: bool, batching: Batching) -> Summary:
+        summary, predictor, on_record = Summary(None), self.predictor(), batching.on_record
+        shard = batching.ranks.part_of(batching.shard, [sample.relative for sample in layout.samples])
+        for path, reason in shard.of(layout.unreadable):
+            summary.fail(path, reason, on_record)
+        for sample, best in predictions(shard.of(layout.samples), predictor, lambda _, p: (p.argmax(), float(p.max()))):
+            if isinstance(best, CycaError):
+                summary.fail(sample.path, best, on_record)
+            else:
+                on_record(
+                    {"src": sample.path, "label": predictor.card.classes[best[0]], "confidence": round(best[1], 6)}
+                )
+        return summary.merged(batching.ranks)
+
+    def evaluate(self, layout: Layout, ignore: Sequence[str], shard: Shard, ranks: Ranks) -> dict[str, Any]:
+        """Labels that have steered the model's preprocessing would flatter it, so their images are left out."""
+        refuse_unused("a classifier", ignore=ignore, windows=None if self.model.is_onnx else self.windows)
+        samples = labelled_samples(layout)
+        checkpoint, used = (None, []) if self.model.is_onnx else load_for_scoring(self.model, samples)
+        predictor = self.predictor() if checkpoint is None else self.predictor_of(checkpoint)
+        left_out = {sample.path for sample in used}
+        samples = [sample for sample in samples if sample.path not in left_out]
+        truths = dict(zip(samples, class_indices(samples, predictor.card.classes), strict=True))
+        scores = self.score(samples, predictor, lambda sample, p: ((truths[sample], p.argmax()), 1), shard, ranks)
+        return scores | {"left_out": len(used)} if scores and used else scores
+
+    def graph(self, checkpoint: ModelCheckpoint, bare: bool) -> Graph:
+        model, card, (height, width) = checkpoint.network.eval(), checkpoint.card, checkpoint.card.preprocessing.size
+        if bare:
+            return bare_graph(card, model.network)
+        shapes = (2, height + 9, width + 14), (1, height, width), (3, 2 * height + 7, width // 2 + 1)
+        return image_graph(card, _ImageToClasses(model), shapes, "probabilities", "class probabilities")
+
+    def recognise(self) -> tuple[str, int]:
+        found = recognise_classifier(self.model)
+        return " or ".join(str(one.architecture) for one in found), found[0].classes
+
+
+class Classifying(TorchPredictor):
+    def prepare(self, pixels: np.ndarray) -> np.ndarray:
+        """Photos are resized here, so that those of different sizes can share a batch."""
+        pixels, preprocessing = super().prepare(pixels), self.card.preprocessing
+        if pixels.shape[:2] == preprocessing.size or max(pixels.shape) <= 64:
+            return pixels
+        return preprocessing.to_unit(torch.from_numpy(pixels)[None])[0].permute(1, 2, 0).numpy()
+
+    @torch.inference_mode()
+    def run(self, pixels: Tensor, variant: Any = None, contexts: Any = ()) -> Tensor:
+        pixels = pixels.to(self.device, non_blocking=True)
+        x = pixels.permute(0, 3, 1, 2) if pixels.is_floating_point() else self.card.preprocessing.to_unit(pixels)
+        return self.logits(x).softmax(1)
+
+
+class _ImageToClasses(nn.Module):
+    def __init__(self, model: TaskModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.model(self.model.preprocessing.to_unit(image)).softmax(1)

@@ -1,0 +1,1 @@
+"""Sources of pseudo-labels for the target, one in each file."""

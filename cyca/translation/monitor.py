@@ -1,0 +1,117 @@
+"""Watching a translator train: sample sheets, the report, and which generators may go out."""
+
+import logging
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cyca.engine.crop_loader import as_signed
+from cyca.engine.run import Run
+from cyca.engine.state import Position
+from cyca.io.files import write_whole
+from cyca.io.pixels import pad_for
+from cyca.methods.cyclegan import CycleGan
+from cyca.models.checkpoints.format import GeneratorCard, Intensities, pack
+from cyca.models.generators import Generator, GeneratorShape
+from cyca.models.labeler import Labeler
+from cyca.reports import page
+from cyca.reports.translation import as_png, sheet
+from cyca.translation.checks import fault_of, structure_kept
+from cyca.translation.setup import Domain
+
+log = logging.getLogger(__name__)
+NAMES = "g_st.safetensors", "g_ts.safetensors"
+SECONDS_BETWEEN_SHEETS = 30
+
+
+class Monitor:
+    """Looks at the generators now and then. Only sound ones reach --out."""
+
+    def __init__(
+        self,
+        run: Run,
+        method: CycleGan,
+        domains: Sequence[Domain],
+        shapes: Sequence[GeneratorShape],
+        labeler: Labeler | None,
+        facts: dict[str, Any],
+    ) -> None:
+        self.run, self.method, self.domains, self.shapes = run, method, domains, shapes
+        self.labeler, self.facts = labeler, facts
+        self.steps, self._shown = 0, -math.inf
+        self.samples = []
+        for one in (loader.images for loader in method.loaders):
+            count = min(max(2**20 // one.take(torch.arange(1))[0][0, 0].numel(), 3), 256)
+            self.samples.append(as_signed(one.take(torch.arange(min(count, len(one))))[0]).to(run.ranks.device))
+
+    def saved(self, position: Position) -> None:
+        self.steps = position.step
+        if not position.finished and time.monotonic() - self._shown >= SECONDS_BETWEEN_SHEETS:
+            self.publish(finished=False)
+            self._shown = time.monotonic()
+
+    @torch.no_grad()
+    def publish(self, finished: bool) -> dict[str, Any]:
+        assert self.method.ema is not None
+        run, generators = self.run, self.method.ema.network
+        faults: dict[str, str] = {}
+        sound, sentences, rows = {}, [], []
+        for side, (name, generator, x) in enumerate(zip(NAMES, generators, self.samples, strict=True)):
+            made = _translated(generator, x)
+            fault, sentence = fault_of(x, made, self.samples[1 - side])
+            sentences.append(f"{name} {sentence}.")
+            rows += [(x + 1) / 2, (made + 1) / 2]
+            content = pack(generator.state_dict(), self._card(side))
+            if fault is None or (fault == "unchanged" and finished):  # harmless, though no success
+                sound[run.out / name] = content
+            elif finished:
+                sentences[-1] += self._set_aside(name, content)
+            faults |= {name: fault} if fault else {}
+        summary = self.facts | {"steps": self.steps} | self._figures(rows[0], rows[1], finished)
+        reason = " ".join(sentences)
+        if faults and finished:
+            reason += " Try more --steps, another --seed or --arch, or a --labeler; and check that the folders differ."
+        image = sheet(rows)
+        write_whole(run.folder / f"samples/{self.steps:07}.png", as_png(image))
+        note = "From the top: source images, their translations, target images, and theirs."
+        sections = [page.Section("Samples", note, page.inline_image(image)), page.curves(run.history())]
+        report = page.render(run.out.name, reason if finished else f"Still training. {reason}", summary, sections)
+        if not finished:
+            run.publish(sound, report)
+            return {}
+        log.log(logging.ERROR if faults else logging.INFO, "%s", reason)
+        return run.finish(sound, report, summary | {"faults": faults, "reason": reason})
+
+    def _figures(self, x: Tensor, made: Tensor, finished: bool) -> dict[str, float]:
+        figures = {"structure_kept": structure_kept(2 * x - 1, 2 * made - 1).mean().item()}
+        if self.labeler is not None and finished:
+            figures["labels_kept"] = (
+                (self.labeler.predictions(x) == self.labeler.predictions(made)).float().mean().item()
+            )
+        return figures
+
+    def _set_aside(self, name: str, content: bytes) -> str:
+        """Keep a faulty generator out of --out, and say where it is."""
+        run = self.run
+        write_whole(run.folder / f"rejected-{name}", content)
+        earlier = " So is the previous run's." * run.set_aside_inherited(run.out / name)
+        earlier += f" {run.out} keeps an earlier, sound one." * (run.out / name).exists()
+        return f" It is set aside in {run.folder}.{earlier}"
+
+    def _card(self, side: int) -> GeneratorCard:
+        given, made = self.domains[side].levels, self.domains[1 - side].levels
+        return GeneratorCard(
+            architecture=self.shapes[side],
+            preprocessing=Intensities(input_range=given, output_range=given and (made or given)),
+            recipe={"name": self.facts["recipe"], "steps": self.steps},
+        )
+
+
+def _translated(generator: Generator, x: Tensor) -> Tensor:
+    padded = pad_for(x.permute(0, 2, 3, 1), generator.multiple, generator.smallest).permute(0, 3, 1, 2)
+    parts = padded.split(max(2**18 // padded[0, 0].numel(), 1))
+    return torch.cat([generator(part) for part in parts])[..., : x.shape[2], : x.shape[3]]
