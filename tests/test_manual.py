@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+import runpy
 import shlex
 import shutil
 import socket
@@ -83,6 +84,16 @@ def test_the_commands_run(name, users_files, backbones, monkeypatch):
             out.unlink()
         result = cyca(*words, stdin=Path(given).read_bytes() if given else None)
         assert out.exists() if out else result.stdout_bytes
+
+
+def test_the_reference_is_up_to_date_and_explains_every_setting():
+    maker = runpy.run_path(ROOT / "docs/make_reference.py")
+    text = maker["reference"]()
+    assert maker["PAGE"].read_text() == text, "Run docs/make_reference.py."
+    recipes = [registry.MODEL_RECIPES, registry.ADAPT_RECIPES]
+    stages = [stage for table in recipes for name in table for one in table.load(name).values() for stage in one.stages]
+    for kind in {stage.method.Settings for stage in stages if hasattr(stage, "method")} | {*maker["SETTINGS"].values()}:
+        assert [name for name in kind.model_fields if f"| `{name}` |" not in text] == []
 
 
 def test_links_in_the_manual_lead_somewhere():

@@ -1,4 +1,4 @@
-"""`cyca demo`: every step on pictures that it draws itself."""
+"""`cyca demo`: every step on images that it draws itself."""
 
 import logging
 import shlex

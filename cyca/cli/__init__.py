@@ -1,4 +1,4 @@
-"""The command line: parse, call one workflow, print. Nothing slow is imported until a command runs."""
+"""The command line: parse, call one function of the API, print. Nothing slow is imported until a command runs."""
 
 from typing import Any
 

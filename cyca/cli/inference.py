@@ -27,7 +27,7 @@ resizing_options = options(
     click.option(
         "--crop",
         type=float,
-        metavar="SHARE",
+        metavar="FRACTION",
         help="Your own classifier's centre crop: 0.875 for Resize(256), CenterCrop(224).  [default: the whole image]",
     ),
     click.option("--interpolation", type=click.Choice(["bilinear", "bicubic"]), help="How your own model resizes."),
@@ -43,13 +43,13 @@ resizing_options = options(
     "--tile", type=int, metavar="PIXELS", help="Work on about PIXELS x PIXELS at a time.  [default: as needed]"
 )
 @click.option(
-    "--labeler", metavar="FILE", help="A model. With --json, each record says how much of its answer survived."
+    "--labeler", metavar="FILE", help="A model. With --json, each record says how much of its prediction survived."
 )
 @selection_options
 @generator_options
 @common
 def translate(as_json: bool, **arguments: Any) -> bool:
-    """Restyle images with a generator.
+    """Translate images with a generator.
 
     Each output has its input's relative path, format and size. Masks and annotations are carried over. Run the same
     command again to continue after an interruption.
@@ -140,7 +140,7 @@ def predict(as_json: bool, **arguments: Any) -> bool:
 )
 @click.option("--src", metavar="PATH", required=True, help="Class folders, a list or CSV, or images with masks.")
 @click.option("--tgt", metavar="PATH", help="For a generator: images in the wanted style.")
-@click.option("--labeler", metavar="FILE", help="For a generator: a model whose answers should survive.")
+@click.option("--labeler", metavar="FILE", help="For a generator: a model whose predictions should survive.")
 @click.option("--weights", metavar="FILE", help="For a generator: ResNet-18's weights, in place of a download.")
 @ignore_option
 @windows_option

@@ -96,10 +96,14 @@ def model(as_json: bool, **arguments: Any) -> None:
 
 
 @train.command()
-@click.option("--src", metavar="PATH", required=True, multiple=True, help="The images to restyle. Labels are optional.")
+@click.option(
+    "--src", metavar="PATH", required=True, multiple=True, help="The images to translate. Labels are optional."
+)
 @click.option("--tgt", metavar="PATH", required=True, help="Images in the wanted style.")
 @click.option("--out", metavar="DIR", required=True, help="Gets g_st.safetensors and g_ts.safetensors.")
-@click.option("--labeler", metavar="FILE", help="A model whose answers must survive.  [default: from --src's labels]")
+@click.option(
+    "--labeler", metavar="FILE", help="A model whose predictions must survive.  [default: from --src's labels]"
+)
 @click.option("--recipe", type=choice(TRANSLATOR_RECIPES), help="The others are the papers'.  [default: default]")
 @click.option(
     "--arch", metavar="NAME", help="light, resnet (a small one), resnet6 or resnet9.  [default: by the images]"
@@ -108,7 +112,7 @@ def model(as_json: bool, **arguments: Any) -> None:
 @range_option
 @common
 def translator(as_json: bool, **arguments: Any) -> bool:
-    """Train generators that restyle each of two folders as the other.
+    """Train generators that translate each of two folders as the other.
 
     Sample sheets and a report appear in <out>.run/ as it goes. Stop it once they look right: the generators so far
     are in --out. One that inverts, collapses or changes nothing is reported, with exit status 1.
@@ -168,10 +172,10 @@ def augment(as_json: bool, **arguments: Any) -> bool:
 
 
 @click.command()
-@click.option("--out", metavar="DIR", default="cyca-demo", help="Where the pictures, models and report go.")
+@click.option("--out", metavar="DIR", default="cyca-demo", help="Where the images, models and report go.")
 @common
 def demo(as_json: bool, **arguments: Any) -> None:
-    """Draw two kinds of picture, then train, adapt, export, restyle and augment. Needs no data or download.
+    """Draw two kinds of image, then train, adapt, export, translate and augment. Needs no data or download.
 
     \b
     Example:

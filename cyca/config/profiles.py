@@ -1,25 +1,31 @@
 """How much work a run can afford. Recipes go by these budgets and never by the device, which only picks the default."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def _size(default: object, meaning: str) -> Any:
+    return field(default=default, metadata={"meaning": meaning})
 
 
 @dataclass(frozen=True)
 class Profile:
     """The defaults are what a few CPU cores get through in minutes."""
 
-    trained_gmacs: float = 0.85  # of a pretrained classifier: a ResNet's last stage, or two blocks of a small ViT
-    head_only_gmacs: float = 2.5  # above this, there is time for one view of each image, so only a head is fitted
-    window_pixels: int = 180_000  # at which a new segmenter sees a frame; 480x360 just fits
-    trained_macs_per_pixel: float = 50_000  # of a segmenter that is not frozen; ResNet-18 just fits
-    crop_pixels: float = 224**2  # of such a segmenter's training crops
-    caches_features: bool = True  # whether the frozen layers see a few views of each image, or a new one at each step
-    pseudo_labelled_images: int = 600  # by a teacher
-    paper_generator: str = "resnet"  # for the papers' recipes on photos
-    paper_generator_steps: int = 2000
-    translator_steps: int = 1  # of other generators, times the recipe's own
-    semantic_photos: int = 1  # of each batch, that the labeler judges; 0 is all
-    annotated_photos: int = 200  # of each domain, whose regions are known at one time
+    # That is a ResNet's last stage, or two blocks of a small ViT.
+    trained_gmacs: float = _size(0.85, "GMACs at the end of a pretrained classifier that are trained")
+    head_only_gmacs: float = _size(2.5, "GMACs of a classifier above which the default `adapt` only fits its head")
+    caches_features: bool = _size(True, "Whether frozen layers see a few cached views of each image, not new ones")
+    window_pixels: int = _size(180_000, "Pixels at which a new segmenter sees a frame")  # 480x360 just fits
+    trained_macs_per_pixel: float = _size(50_000, "MACs a pixel up to which a segmenter is not frozen")  # ResNet-18
+    crop_pixels: float = _size(224**2, "Pixels of such a segmenter's training crops")
+    pseudo_labelled_images: int = _size(600, "Target images that a separate teacher labels")
+    paper_generator: str = _size("resnet", "The generator of the papers' recipes on photos")
+    paper_generator_steps: int = _size(2000, "Its steps")
+    translator_steps: int = _size(1, "The steps of other generators, as a multiple of the recipe's")
+    semantic_photos: int = _size(1, "Photos of each batch that get the semantic loss, where 0 is all")
+    annotated_photos: int = _size(200, "Photos of each domain whose regions are known at one time")
 
 
 PROFILES = {

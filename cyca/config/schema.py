@@ -33,7 +33,7 @@ class General(Settings, frozen=True):
     mixed_precision: bool = setting(True, "Whether to compute in 16 bits where the device has the instructions.")
     pretrained: bool = setting(True, "Whether a new backbone starts from pretrained weights.")
     trained_gmacs: float | None = setting(None, "How much of a network's end is trained. 0 is the head alone.", ge=0)
-    augmentations: list[str] | None = setting(None, "The transforms to use, in place of those that pass the check.")
+    augmentations: list[str] | None = setting(None, "A list of transforms, in place of those that pass the check.")
     guard: bool = setting(True, "False keeps the trained model, whatever the evidence against it.")
 
 

@@ -1,4 +1,4 @@
-"""The demo's pictures: six signs, clean and weathered, and streets, by day and on a hazy evening."""
+"""The demo's images: six signs, clean and weathered, and streets, by day and on a hazy evening."""
 
 import itertools
 import math

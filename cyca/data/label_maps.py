@@ -16,8 +16,8 @@ IGNORED = 255
 MOST_UNNAMED = 64
 NEAR_WHITE = 240
 LEVEL_GAP = 8  # grey levels that were chosen to be told apart by eye differ by at least this
-LEAST_BLENDS, MOST_BLENDED = 4, 0.25  # so many thin values, over at most this share of the pixels, are blended edges
-STREET_IDS, STREET_SHARE = 8, 0.95  # of Cityscapes' ids must occur, and its ids cover this share of the pixels
+LEAST_BLENDS, MOST_BLENDED = 4, 0.25  # so many thin values, over at most this fraction of the pixels, are blended edges
+STREET_IDS, STREET_FRACTION = 8, 0.95  # of Cityscapes' ids must occur, and its ids cover this fraction of the pixels
 _USUAL_COLOURS = dict(zip(cityscapes.NAMES, cityscapes.COLOURS, strict=True))
 
 
@@ -25,7 +25,7 @@ _USUAL_COLOURS = dict(zip(cityscapes.NAMES, cityscapes.COLOURS, strict=True))
 class Census:
     """What all of a dataset's masks hold."""
 
-    shares: dict[int, float]  # of the pixels
+    frequencies: dict[int, float]  # of the pixels
     thin: set[int]  # values that form no region anywhere
     scarce: set[int]  # that cover next to nothing of any mask
     specks: set[int]  # that are thin, and a few pixels at most
@@ -34,9 +34,9 @@ class Census:
 
     def noise(self) -> set[int]:
         """Stray pixels and blended edges. Ids that count up without a gap are classes, however small."""
-        counted = {value for place, value in enumerate(sorted(self.shares)) if value <= place + 1}
+        counted = {value for place, value in enumerate(sorted(self.frequencies)) if value <= place + 1}
         thin = self.thin - counted - {IGNORED}
-        blended = len(thin) >= LEAST_BLENDS and sum(self.shares[value] for value in thin) <= MOST_BLENDED
+        blended = len(thin) >= LEAST_BLENDS and sum(self.frequencies[value] for value in thin) <= MOST_BLENDED
         return (thin | self.scarce if blended else self.specks) - counted - {IGNORED}
 
 
@@ -81,18 +81,18 @@ def colours_for(classes: Sequence[str], known: Mapping[str, Colour]) -> list[Col
     return colours
 
 
-def street_legend(ids: Sequence[int], others: Collection[int] = ()) -> LabelMap:
+def street_label_map(ids: Sequence[int], others: Collection[int] = ()) -> LabelMap:
     names: dict[int, str | None] = dict.fromkeys([IGNORED, *others])
     return LabelMap(cityscapes.NAMES, names | dict(zip(ids, cityscapes.NAMES, strict=True)), _USUAL_COLOURS)
 
 
-TRAIN_IDS = street_legend(range(len(cityscapes.NAMES)))
-LABEL_IDS = street_legend(cityscapes.LABEL_IDS, range(cityscapes.LAST_LABEL_ID + 1))
+TRAIN_IDS = street_label_map(range(len(cityscapes.NAMES)))
+LABEL_IDS = street_label_map(cityscapes.LABEL_IDS, range(cityscapes.LAST_LABEL_ID + 1))
 
 
 def decide_label_map(census: Census, listed: LabelMap | None, expected: Sequence[str] | None) -> LabelMap:
     """From the values that occur, the class list and a model's classes."""
-    values, classes = census.shares.keys() - census.noise(), listed.classes if listed else expected
+    values, classes = census.frequencies.keys() - census.noise(), listed.classes if listed else expected
     if listed is None or _are_streets(listed.classes):
         street = _as_street(census, values, classes)
         if street is not None and (listed is None or not values <= listed.names.keys()):
@@ -116,13 +116,15 @@ def _two_classes(census: Census, classes: Sequence[str] | None, listed: LabelMap
     pair = list(classes or ("0", "255"))
     dark, light = pair[::-1] if listed and listed.names[IGNORED] == pair[0] else pair
     least = 1 if _saved_two_ways(census) else 128
-    names: dict[int, str | None] = {value: light if value >= least else dark for value in (0, IGNORED, *census.shares)}
+    names: dict[int, str | None] = {
+        value: light if value >= least else dark for value in (0, IGNORED, *census.frequencies)
+    }
     return LabelMap(pair, names, named=classes is not None)
 
 
 def _saved_two_ways(census: Census) -> bool:
     """Some masks mark their objects with 1, and the others with 255."""
-    return census.shares.keys() == {0, 1, IGNORED} and not census.one_beside_white
+    return census.frequencies.keys() == {0, 1, IGNORED} and not census.one_beside_white
 
 
 def _for_model(census: Census, values: set[int], expected: Sequence[str]) -> LabelMap:
@@ -130,7 +132,7 @@ def _for_model(census: Census, values: set[int], expected: Sequence[str]) -> Lab
     by_value = any(re.fullmatch(r"\d+|#\w{6}", name) and name != str(place) for place, name in enumerate(expected))
     if not by_value and (ranked := _ranked(values, expected)):
         return LabelMap(list(expected), {IGNORED: None} | ranked)
-    known = {value for value in census.shares if shown(value) in expected or value < len(expected)}
+    known = {value for value in census.frequencies if shown(value) in expected or value < len(expected)}
     return _by_value(sorted((values - {IGNORED}) | known), census.palette)
 
 
@@ -164,7 +166,7 @@ def _ranked(values: set[int], names: Sequence[str | None]) -> dict[int, str | No
 
 def _is_black_and_white(census: Census) -> bool:
     """Then white is a class, and not the mark of unlabelled pixels."""
-    values = census.shares.keys()
+    values = census.frequencies.keys()
     between = values - {0, IGNORED}
     if not between or _saved_two_ways(census):
         return True
@@ -191,7 +193,7 @@ def _are_streets(classes: Sequence[str]) -> bool:
 def _as_street(census: Census, values: set[int], classes: Sequence[str] | None) -> LabelMap | None:
     colours = list(map(packed, cityscapes.COLOURS))
     if len(values & set(colours)) >= 3:
-        return street_legend(colours, census.shares)
+        return street_label_map(colours, census.frequencies)
     for ids, label_map in (cityscapes.LABEL_IDS, LABEL_IDS), (range(len(colours)), TRAIN_IDS):
         if sum(census.palette.get(value) == colour for value, colour in zip(ids, colours, strict=True)) >= 2:
             return label_map
@@ -200,7 +202,9 @@ def _as_street(census: Census, values: set[int], classes: Sequence[str] | None) 
     if classes is not None and len(classes) == len(colours):  # the ids do not fit as they are
         return LABEL_IDS if _are_streets(classes) or all(map(str.isdecimal, classes)) else None
     # Many of its ids, hardly any of those that it leaves out, and more road than almost anything.
-    road, shares = cityscapes.LABEL_IDS[0], census.shares
-    covered = sum(shares.get(value, 0) for value in (*range(road), *cityscapes.LABEL_IDS, IGNORED))
-    likely = len(values & set(cityscapes.LABEL_IDS)) >= STREET_IDS and covered >= STREET_SHARE * sum(shares.values())
-    return LABEL_IDS if likely and road in sorted(shares, key=shares.__getitem__)[-3:] else None
+    road, frequencies = cityscapes.LABEL_IDS[0], census.frequencies
+    covered = sum(frequencies.get(value, 0) for value in (*range(road), *cityscapes.LABEL_IDS, IGNORED))
+    likely = len(values & set(cityscapes.LABEL_IDS)) >= STREET_IDS and covered >= STREET_FRACTION * sum(
+        frequencies.values()
+    )
+    return LABEL_IDS if likely and road in sorted(frequencies, key=frequencies.__getitem__)[-3:] else None

@@ -26,8 +26,8 @@ class BatchRng:
         """For each image, some other one."""
         return x[torch.randint(len(x), [len(x)], device=x.device)]
 
-    def sometimes(self, change: Change, x: Tensor, share: float) -> Tensor:
-        chosen = torch.rand(len(x), device=x.device).argsort()[: math.ceil(share * len(x))]
+    def sometimes(self, change: Change, x: Tensor, fraction: float) -> Tensor:
+        chosen = torch.rand(len(x), device=x.device).argsort()[: math.ceil(fraction * len(x))]
         return x.index_copy(0, chosen, change(x[chosen], self))
 
 
@@ -50,5 +50,5 @@ class PerSampleRng(BatchRng):
     def others(self, x: Tensor) -> Tensor:
         return like(self.bank[self.uniform(x, 0, len(self.bank) - 1e-3).long().flatten()], x)
 
-    def sometimes(self, change: Change, x: Tensor, share: float) -> Tensor:
-        return torch.where(self.uniform(x, 0, 1) < share, change(x, self), x)
+    def sometimes(self, change: Change, x: Tensor, fraction: float) -> Tensor:
+        return torch.where(self.uniform(x, 0, 1) < fraction, change(x, self), x)

@@ -1,6 +1,6 @@
 """Random changes to a batch of images in 0..1, on their device, each image with its own draw.
 
-Changes come in named families, so that one which destroys the classes at hand can be left out. All draws are tensors
+Each transform has a name, so that one which destroys the classes at hand can be left out. All draws are tensors
 and nothing branches on them, which lets a CUDA graph record it; kornia's own samplers draw on the host.
 """
 
@@ -113,7 +113,7 @@ def _stroke(x: Tensor, rng: BatchRng) -> Tensor:
     return torch.lerp(x, F.max_pool2d(x * amount.sign(), 3, 1, 1).abs(), amount.abs())
 
 
-# Each with the share of a batch that it changes.
+# Each with the fraction of a batch that it changes.
 APPEARANCE: dict[str, tuple[Change, float]] = {
     "clutter": (_clutter, 0.4),
     "stroke": (_stroke, 0.25),
@@ -138,7 +138,7 @@ def augment(
     strength: float = 1.0,
     always: bool = False,
     rng: BatchRng | None = None,
-    shares: Mapping[str, float] | None = None,
+    fractions: Mapping[str, float] | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The changed images, and the grid on which they were resampled. `strength` sets how far and how often."""
     grid, rng = None, rng or BatchRng()
@@ -146,11 +146,11 @@ def augment(
         if any(transform in transforms for transform in GEOMETRY):
             grid = _sampling_grid(x, rng, transforms, strength)
             x = F.grid_sample(x, grid, padding_mode="border", align_corners=False)
-        for transform, (change, share) in APPEARANCE.items():
+        for transform, (change, fraction) in APPEARANCE.items():
             if transform in transforms:
                 x = (
                     change(x, rng)
                     if always
-                    else rng.sometimes(change, x, min((shares or {}).get(transform, share) * strength, 1))
+                    else rng.sometimes(change, x, min((fractions or {}).get(transform, fraction) * strength, 1))
                 )
     return x, grid

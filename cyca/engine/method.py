@@ -41,7 +41,7 @@ class Method(nn.Module):
         self.ema: Ema | None = None
 
     def rate_at(self, progress: float) -> float:
-        """The share of the learning rate to use: a short linear warm-up, then a cosine down to zero."""
+        """The fraction of the learning rate to use: a short linear warm-up, then a cosine down to zero."""
         if progress < WARM_UP:
             return 0.1 + 0.9 * progress / WARM_UP
         return (1 + math.cos(math.pi * (progress - WARM_UP) / (1 - WARM_UP))) / 2
@@ -105,7 +105,7 @@ def adam(
 
 
 def model_groups(model: TaskModel, rate: float, encoder_share: float) -> list[tuple[list[nn.Parameter], float]]:
-    """The head at `rate`, and the encoder at a share of it."""
+    """The head at `rate`, and the encoder at a fraction of it."""
     head = list(model.head.parameters())
     known = set(map(id, head))
     return [(head, rate), ([p for p in model.parameters() if id(p) not in known], rate * encoder_share)]

@@ -71,7 +71,7 @@ def run_session(session: Any, x: Tensor) -> np.ndarray:
 def largest_difference(model: bytes, graph: nn.Module, examples: Sequence[Tensor]) -> float:
     """Run the file and the module, and refuse a file that is more than a level, or 1e-3 in floats, away.
 
-    Masks can differ where two classes tie, so their difference is the share of such pixels.
+    Masks can differ where two classes tie, so their difference is the fraction of such pixels.
     """
     largest = 0.0
     session = open_session(model)

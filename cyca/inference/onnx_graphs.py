@@ -25,7 +25,7 @@ class Graph:
 
 
 def signed_examples(channels: int, count: int, height: int, width: int) -> Tensor:
-    """Different NHWC pictures in [-1, 1]."""
+    """Different NHWC images in [-1, 1]."""
     tall = with_channels(to_signed(probe_image(count * height, width), (0, 255)), channels)
     noise = torch.rand(tall.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
     return (0.9 * tall + 0.1 * noise).reshape(count, height, width, channels)

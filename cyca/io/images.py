@@ -78,7 +78,7 @@ def has_image_suffix(name: str) -> bool:
 
 
 def is_image(path: str) -> bool:
-    """Whether a file is meant as a picture, be it one that cyca can read or not."""
+    """Whether a file is meant as an image, be it one that cyca can read or not."""
     if has_image_suffix(path):
         return True
     if suffix_of(path)[1:].isalpha() or not os.path.isfile(path) or not os.access(path, os.R_OK):
@@ -164,7 +164,7 @@ def _module_for(kind: str) -> ModuleType:
 
 
 def losses_in(image: Image, kind: str) -> list[str]:
-    """What writing a picture in a format would drop."""
+    """What writing an image in a format would drop."""
     lost = {
         "16-bit depth": image.pixels.dtype == np.uint16 and kind in ("jpeg", "webp", "bmp", "gif"),
         "four lowest bits": image.pixels.dtype == np.uint16 and kind == "avif" != image.format,

@@ -12,7 +12,7 @@ from cyca.models.ops import details
 
 Texture = Callable[[Tensor], Tensor]  # images in 0..1, to maps of how strongly each of some patterns shows
 MOST_STEEPENING, MOST_DARKENING = 2.0, 0.4
-WHOLE_PICTURE = 10  # its weight beside the regions'
+WHOLE_IMAGE = 10  # its weight beside the regions'
 
 
 def _plain_texture(x: Tensor) -> Tensor:
@@ -20,7 +20,7 @@ def _plain_texture(x: Tensor) -> Tensor:
 
 
 class Moments(nn.Module):
-    """Holds each kind of region to the real images' mean colour, and those and the whole picture to their texture.
+    """Holds each kind of region to the real images' mean colour, and those and the whole image to their texture.
 
     A discriminator alone circles around these for thousands of steps. One batch shows too little, so the gaps are
     running ones, and a batch only says which way closes them.
@@ -43,11 +43,11 @@ class Moments(nn.Module):
         counted = torch.cat([shared, shared.new_ones(1)])[:, None] * (self.sums[..., :1] > 1e-3).all(0)
         gaps = ((ours - theirs) / scale).clamp(-1, 1) * counted
         pulls = gaps / scale * made[:, 1:] / (self.sums[0, :, :1] + 0.05)
-        # The last kind is the whole picture. Its colour depends on what it shows, and is left free.
+        # The last kind is the whole image. Its colour depends on what it shows, and is left free.
         pull = (
             pulls[:-1, : self.channels].mean()
             + pulls[:-1, self.channels :].mean()
-            + WHOLE_PICTURE * pulls[-1, self.channels :].mean()
+            + WHOLE_IMAGE * pulls[-1, self.channels :].mean()
         )
         return pull - pull.detach() + gaps.square().mean()
 

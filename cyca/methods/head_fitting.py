@@ -1,4 +1,4 @@
-"""Fitting a classifier's head in closed form, on source labels and on guesses for the target.
+"""Fitting a classifier's head in closed form, on source labels and on pseudo-labels for the target.
 
 Good features already gather each class. What is left is to move the boundaries, and that takes seconds.
 """
@@ -12,11 +12,13 @@ from cyca.engine.loaders import Loader, balancing_weights
 from cyca.models.base import TaskModel
 from cyca.selection.neighbours import cohesion, mutual_neighbours, smoothed
 
-ROUNDS = 24
-AXES = 384
-RIDGE = 3e-4
-SHARPNESS = 10.0
+ROUNDS = 24  # of pseudo-labelling and fitting
+AXES = 384  # principal components, which bound the cost of a wide backbone
+RIDGE = 3e-4  # of the features' mean square norm
+SHARPNESS = 10.0  # turns cosines into logits
 MOST_SOURCE, MOST_TARGET = 20_000, 8192
+MOST_NEIGHBOURS, FULL_SAY = 5, 15  # with so many images of each class, the target counts as much as the source
+UNEVEN, EVEN_RAMP = 0.65, 0.2  # the perplexity of the pseudo-labels, as a fraction of the classes
 
 
 def fit_head(source: Tensor, labels: Tensor, target: Tensor, classes: int) -> tuple[Tensor, Tensor]:
@@ -34,46 +36,46 @@ def fit_head(source: Tensor, labels: Tensor, target: Tensor, classes: int) -> tu
     if len(target) > 1:
         # With few images of each class, neighbours are of other classes, and the source deserves more say.
         per_class = len(target) / classes
-        graph = mutual_neighbours(x[len(source) :], min(5, int(per_class / 3)))
-        say = min(per_class / 15, 1)
+        graph = mutual_neighbours(x[len(source) :], min(MOST_NEIGHBOURS, int(per_class / 3)))
+        say = min(per_class / FULL_SAY, 1)
         for done in range(1, ROUNDS + 1):
             votes = smoothed(F.linear(x[len(source) :], weight, bias).softmax(1), *graph, 2)
             pseudo_labels, trust = _trusted(votes, *graph, min(done / (ROUNDS - 1), 1))
-            shares = torch.cat([known, say * trust]) / (1 + say)
-            weight, bias = _nearest_mean(x, torch.cat([labels, pseudo_labels]), shares, classes)
+            weights = torch.cat([known, say * trust]) / (1 + say)
+            weight, bias = _nearest_mean(x, torch.cat([labels, pseudo_labels]), weights, classes)
     weight = weight @ axes.T
     return weight, bias - weight @ centre
 
 
-def _nearest_mean(x: Tensor, labels: Tensor, shares: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+def _nearest_mean(x: Tensor, labels: Tensor, weights: Tensor, classes: int) -> tuple[Tensor, Tensor]:
     """Ridge regression on the labels finds the directions that matter. In those, the nearest class mean wins."""
-    centre, truth = shares @ x, F.one_hot(labels, classes).float()
+    centre, truth = weights @ x, F.one_hot(labels, classes).float()
     x = x - centre
-    weighted = x.T * shares
+    weighted = x.T * weights
     directions = torch.linalg.solve(weighted @ x + RIDGE * torch.eye(x.shape[1], device=x.device), weighted @ truth)
     z = x @ directions
-    means = F.normalize((truth.T * shares) @ F.normalize(z))
+    means = F.normalize((truth.T * weights) @ F.normalize(z))
     weight = means @ directions.T * (SHARPNESS / (z.norm(dim=1).mean() + 1e-12))
     return weight, -weight @ centre
 
 
-def _trusted(votes: Tensor, nearest: Tensor, mutual: Tensor, share: float) -> tuple[Tensor, Tensor]:
-    """Guesses, and how much each counts.
+def _trusted(votes: Tensor, nearest: Tensor, mutual: Tensor, progress: float) -> tuple[Tensor, Tensor]:
+    """Pseudo-labels, and how much each counts.
 
     Evening out the classes lets an overlooked one win its images back. But a class that the target lacks would grow
-    in the same way, from the fringes of others. So it is done only as far as the guesses are even already, and only
-    for classes whose members are each other's neighbours.
+    in the same way, from the fringes of others. So it is done only as far as the pseudo-labels are even already, and
+    only for classes whose members are each other's neighbours.
     """
     confidence, pseudo_labels = votes.max(1)
     counts = pseudo_labels.bincount()
     spread = torch.special.entr(counts / len(pseudo_labels)).sum().exp().item() / votes.shape[1]
-    evenness = min(max((spread - 0.65) / 0.2, 0), 1)
+    evenness = min(max((spread - UNEVEN) / EVEN_RAMP, 0), 1)
     trust = balancing_weights(pseudo_labels, evenness) * confidence**2
     trust *= cohesion(pseudo_labels, nearest, mutual, votes.shape[1])[pseudo_labels] ** 4
     order = confidence.argsort(descending=True, stable=True)
     rank = torch.empty_like(pseudo_labels)
     rank[order] = turn_in_class(pseudo_labels[order].cpu()).to(rank.device)
-    trust *= rank < (1 - evenness * (1 - share)) * counts[pseudo_labels]  # the surest of each class go first
+    trust *= rank < (1 - evenness * (1 - progress)) * counts[pseudo_labels]  # the surest of each class go first
     return pseudo_labels, trust / trust.sum()
 
 

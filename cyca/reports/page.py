@@ -24,7 +24,7 @@ class Section:
     rows: Sequence[str] = ()
     columns: Mapping[str, Sequence[float]] = field(default_factory=dict)
     images: Sequence[tuple[str, str, str]] = ()
-    across: int | None = None  # pictures in a row; otherwise as many small ones as fit
+    across: int | None = None  # images in a row; otherwise as many small ones as fit
     colours: Sequence[tuple[int, int, int]] = ()  # of the rows
 
 

@@ -1,4 +1,4 @@
-"""Sample sheets: pictures beside what was made of them."""
+"""Sample sheets: images beside what was made of them."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ SHEET_WIDTH = 1440
 
 
 def sheet(rows: Sequence[Tensor]) -> Tensor:
-    """One CHW uint8 picture of batches in 0..1, one below the other. Small images are enlarged without smoothing."""
+    """One CHW uint8 image of batches in 0..1, one below the other. Small images are enlarged without smoothing."""
     height, width = rows[0].shape[2:]
     across = min(max(SHEET_WIDTH // max(width, 90), 3), *map(len, rows))
     scale = SHEET_WIDTH / max(across, 3) / width

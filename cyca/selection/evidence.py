@@ -32,7 +32,7 @@ class Evidence:
     @property
     def frequencies(self) -> list[float]:
         counts = self.labels.flatten().bincount(minlength=self.probabilities.shape[1])
-        return [round(share, 4) for share in (counts / counts.sum()).tolist()]
+        return [round(fraction, 4) for fraction in (counts / counts.sum()).tolist()]
 
     def changed_from(self, other: Evidence) -> float:
         return (self.labels != other.labels).float().mean().item()

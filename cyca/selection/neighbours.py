@@ -27,5 +27,7 @@ def smoothed(probabilities: Tensor, nearest: Tensor, mutual: Tensor, rounds: int
 def cohesion(labels: Tensor, nearest: Tensor, mutual: Tensor, classes: int) -> Tensor:
     """For each class, how many of its members' neighbours are members too. The best class has 1."""
     agreeing = ((labels[nearest] == labels[:, None]) & mutual).sum(1)
-    shares = labels.bincount(agreeing.float(), classes) / (labels.bincount(mutual.sum(1).float(), classes) + 1) + 1e-3
-    return (shares / shares.max()).float()
+    fractions = (
+        labels.bincount(agreeing.float(), classes) / (labels.bincount(mutual.sum(1).float(), classes) + 1) + 1e-3
+    )
+    return (fractions / fractions.max()).float()

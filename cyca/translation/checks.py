@@ -1,4 +1,4 @@
-"""Measuring a translation: whether it went wrong, and how much of each picture it kept."""
+"""Measuring a translation: whether it went wrong, and how much of each image it kept."""
 
 import kornia
 import torch
@@ -38,11 +38,11 @@ def fault_of(before: Tensor, after: Tensor, target: Tensor) -> tuple[str | None,
     variety = [_luma(x).std(0, correction=0).mean().item() for x in (before, after, target)]
     contrast = [_luma(x).std((1, 2, 3), correction=0).mean().item() for x in (before, after, target)]
     if any(made < 0.2 * min(given, wanted) for given, made, wanted in (variety, contrast)):
-        return "collapsed", "has collapsed: its pictures are blank, or much the same whatever goes in"
+        return "collapsed", "has collapsed: its images are blank, or much the same whatever goes in"
     correlation = (_standardised(before) * _standardised(after)).mean().item()
     if correlation < -0.2 and abs(_polarity(before) - _polarity(target)) < 0.6:
         return "inverted", f"turns dark into light (correlation {correlation:.2f}), though the domains do not differ so"
     change = (after - like(before, after)).abs().mean().item() / LEVEL
     if change < 0.5:
-        return "unchanged", "changes nothing: its pictures are within half a level of their sources"
+        return "unchanged", "changes nothing: its images are within half a level of their sources"
     return None, f"changes pixels by {change:.0f} levels on average"

@@ -1,4 +1,4 @@
-"""Which files that are no pictures go along with the images."""
+"""Which files that are no images go along with the images."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence

@@ -15,7 +15,7 @@ from cyca.data.layout import Layout, Sample, folder_of, has_masks, stem_of
 
 def read_folder(root: Path, tree: Tree, stated: list[Sample] | None, reads_labels: bool) -> Layout:
     """`stated` are the masks that --masks names, if it is given."""
-    layout = Layout("images", root, tree.pictures, unreadable=tree.unreadable)
+    layout = Layout("images", root, tree.rasters, unreadable=tree.unreadable)
     if stated != []:
         pair_up(layout, stated or [])
     annotations, apart = annotations_of(layout.samples, tree.others, layout.sidecars)
@@ -31,17 +31,15 @@ def read_folder(root: Path, tree: Tree, stated: list[Sample] | None, reads_label
 
 
 def pair_up(layout: Layout, stated: list[Sample]) -> None:
-    """Move the maps from a layout's items to its companions, and give the images their masks."""
+    """Move the maps from a layout's samples to its sidecars, and give the images their masks."""
     known = {sample.path for sample in layout.samples}
-    pictures = [*layout.samples, *(sample for sample in stated if sample.path not in known)]
-    pairing = Pairing(pictures, {sample.path for sample in stated})
+    rasters = [*layout.samples, *(sample for sample in stated if sample.path not in known)]
+    pairing = Pairing(rasters, {sample.path for sample in stated})
     layout.doubts = pairing.doubts
     if not pairing.maps:
         return
-    layout.samples = [
-        replace(one, mask=pairing.masks.get(one.path)) for one in pictures if one.path not in pairing.maps
-    ]
-    layout.sidecars += [sample for sample in pictures if sample.path in pairing.maps]
+    layout.samples = [replace(one, mask=pairing.masks.get(one.path)) for one in rasters if one.path not in pairing.maps]
+    layout.sidecars += [sample for sample in rasters if sample.path in pairing.maps]
     layout.owners |= {path: image for path, image in pairing.maps.items() if image}
     layout.left_out["maps that match no image"] = sum(image is None for image in pairing.maps.values())
 

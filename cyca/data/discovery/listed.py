@@ -28,13 +28,13 @@ INNER_TABLES, INNER_TABLE_BYTES = 8, 2**26  # bounds on the tables that are trie
 class _Finder:
     """Finds images under `folder` from cells that leave out their folders or extensions."""
 
-    def __init__(self, pictures: Callable[[], Sequence[Sample]], table: Path) -> None:
-        self._pictures, self._table = pictures, table
+    def __init__(self, rasters: Callable[[], Sequence[Sample]], table: Path) -> None:
+        self._rasters, self._table = rasters, table
 
     @functools.cached_property
     def _by_stem(self) -> dict[str, list[Sample]]:
         stems = defaultdict(list)
-        for sample in self._pictures():
+        for sample in self._rasters():
             stems[stem_of(sample.relative)].append(sample)
         return stems
 
@@ -67,7 +67,7 @@ class _Finder:
 
 
 def read_listed(file: Path, with_masks: bool) -> Layout:
-    finder = _Finder(lambda: Tree(file.parent).pictures, file)
+    finder = _Finder(lambda: Tree(file.parent).rasters, file)
     table = read_table(file, finder.knows)
     split_column, splits = splits_in(table)
     root, paths, in_place = _located(table, finder, splits)

@@ -1,4 +1,4 @@
-"""Which of a tree's pictures are masks and other maps, and of which images."""
+"""Which of a tree's image files are masks and other maps, and of which images."""
 
 import functools
 import itertools
@@ -34,14 +34,14 @@ class _Source:
 class Pairing:
     """`stated` are the paths that --masks names. Then no other file is a mask."""
 
-    def __init__(self, pictures: Sequence[Sample], stated: Collection[str] = ()) -> None:
+    def __init__(self, rasters: Sequence[Sample], stated: Collection[str] = ()) -> None:
         self.maps: dict[str, str | None] = {}  # every file that is no image, and its image if it has one
         self.doubts: list[Doubt] = []
         self._stated, self._sources, self._paired = stated, list[_Source](), set[str]()
         self._look = functools.cache(look_at)
-        self._namesakes = Namesakes([sample for sample in pictures if sample.path not in stated])
-        self._series = series_in(self._namesakes.pictures)
-        self._take_stated(series_in(sample for sample in pictures if sample.path in stated))
+        self._namesakes = Namesakes([sample for sample in rasters if sample.path not in stated])
+        self._series = series_in(self._namesakes.rasters)
+        self._take_stated(series_in(sample for sample in rasters if sample.path in stated))
         self._search()
         self.masks = self._choose()  # by their images' paths
 

@@ -19,7 +19,7 @@ def recognise(src: Path, option: str = "--src", without: Path | None = None, mas
         raise UsageError(f"{option}: {src} does not exist. Name a folder of images.")
     if src.is_dir():
         tree = Tree(src, without)
-        stated = _stated(masks, tree.pictures, without)
+        stated = _stated(masks, tree.rasters, without)
         layout = read_folder(src, tree, stated, reads_labels=option != "--tgt")
     else:
         is_table = src.suffix.lower() in TABLE_SUFFIXES
@@ -38,17 +38,17 @@ def recognise(src: Path, option: str = "--src", without: Path | None = None, mas
     return layout
 
 
-def _stated(masks: PathLike | None, pictures: list[Sample], without: Path | None) -> list[Sample] | None:
-    """The files that --masks names: none, those in a folder, or those of `pictures` that match a pattern."""
+def _stated(masks: PathLike | None, rasters: list[Sample], without: Path | None) -> list[Sample] | None:
+    """The files that --masks names: none, those in a folder, or those of `rasters` that match a pattern."""
     if masks is None or str(masks).lower() == "none":
         return None if masks is None else []
     if (folder := as_path(masks)).is_dir():
-        known = {os.path.abspath(sample.path): sample for sample in pictures}
-        inside = Tree(folder, without, f"{folder.resolve().name}/").pictures
+        known = {os.path.abspath(sample.path): sample for sample in rasters}
+        inside = Tree(folder, without, f"{folder.resolve().name}/").rasters
         found = [known.get(os.path.abspath(sample.path), sample) for sample in inside]
     else:
-        found = [sample for sample in pictures if matches(sample, [str(masks)])]
-    if not found or {sample.path for sample in pictures} <= {sample.path for sample in found}:
+        found = [sample for sample in rasters if matches(sample, [str(masks)])]
+    if not found or {sample.path for sample in rasters} <= {sample.path for sample in found}:
         raise UsageError(
             f"--masks: {masks} names {'every image' if found else 'no masks'}. Give the folder that holds the masks "
             "alone, a pattern such as '*_mask.png', or none."

@@ -33,9 +33,9 @@ class Series:
         return f"{self.folder}/{self.tag}"
 
 
-def series_in(pictures: Iterable[Sample]) -> list[Series]:
+def series_in(rasters: Iterable[Sample]) -> list[Series]:
     found = []
-    for folder, inside in itertools.groupby(pictures, lambda sample: folder_of(sample.relative)):
+    for folder, inside in itertools.groupby(rasters, lambda sample: folder_of(sample.relative)):
         samples, groups = list(inside), defaultdict(list)
         ends = [_ends(stem_of(sample.relative)) for sample in samples]
         counts = Counter(itertools.chain.from_iterable(ends))
@@ -53,22 +53,22 @@ def _ends(stem: str) -> tuple[str, str]:
 
 
 class Namesakes:
-    """Looks among `pictures` for the images that maps belong to."""
+    """Looks among `rasters` for the images that maps belong to."""
 
-    def __init__(self, pictures: Sequence[Sample]) -> None:
-        self.pictures = pictures
+    def __init__(self, rasters: Sequence[Sample]) -> None:
+        self.rasters = rasters
 
     @functools.cached_property
     def _by_place(self) -> dict[tuple[str, str], list[Sample]]:
         places = defaultdict(list)
-        for sample in self.pictures:
+        for sample in self.rasters:
             places[folder_of(sample.relative).lower(), stem_of(sample.relative)].append(sample)
         return places
 
     @functools.cached_property
     def _by_word(self) -> dict[str, list[Sample]]:
         words = defaultdict(list)
-        for sample in self.pictures:
+        for sample in self.rasters:
             for word in _words_in(sample):
                 words[word].append(sample)
         return words
@@ -114,7 +114,7 @@ class Namesakes:
         for word in sorted(words, key=lambda word: (len(self._by_word.get(word, ())), word)):
             sharing = (sample for sample in self._by_word.get(word, ()) if id(sample) not in own)
             found |= {id(sample): sample for sample in itertools.islice(sharing, COMPARED - len(found))}
-        found = found or {id(sample): sample for sample in self.pictures[:COMPARED] if id(sample) not in own}
+        found = found or {id(sample): sample for sample in self.rasters[:COMPARED] if id(sample) not in own}
         stem, own_words = stem_of(probe.relative), _map_words(probe)
 
         def distance(sample: Sample) -> tuple[bool, int, bool, int]:

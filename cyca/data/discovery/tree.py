@@ -15,7 +15,7 @@ class Tree:
     """The visible files under `root`, each folder's own before its subfolders'. `without` is not entered."""
 
     def __init__(self, root: Path, without: Path | None = None, prefix: str = "") -> None:
-        self.pictures: list[Sample] = []
+        self.rasters: list[Sample] = []
         self.others: list[Sample] = []
         self.unreadable: list[tuple[str, str]] = []
         self._without = _identity(without) if without is not None and without.is_dir() else None
@@ -39,7 +39,7 @@ class Tree:
             if os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir():
                 folders.append(sample)
             else:
-                (self.pictures if is_image(sample.path) else self.others).append(sample)
+                (self.rasters if is_image(sample.path) else self.others).append(sample)
         for sample in folders:
             # A training run's side files hold sample sheets, which are not data.
             is_run = sample.path.endswith(".run") and os.path.isfile(os.path.join(sample.path, "run.json"))

@@ -44,7 +44,7 @@ def judge(rule: Rule, maps: Sequence[Look], images: Sequence[Look], other_format
 def _named_as_masks(maps: Sequence[Look], images: Sequence[Look], fits: bool, backed: bool) -> Verdict:
     """A class may be called masks, so the name needs backing."""
     kind = kind_of(maps)
-    if kind is Kind.PHOTO:  # mattes or heat maps, or masks that are ruined: never to be restyled
+    if kind is Kind.PHOTO:  # mattes or heat maps, or masks that are ruined: never to be translated
         return Verdict.OTHER_MAPS if backed and fits else Verdict.IMAGES
     plain = kind <= Kind.SOFT and kind_of(images) is Kind.PHOTO
     sure = backed or any(look.holds_ids for look in maps) or (fits and (plain or traces(maps, images)))

@@ -1,1 +1,1 @@
-"""File formats. Each module has `read(data, kind, as_stored)` and `write(picture, kind)`."""
+"""File formats. Each module has `read(data, kind, as_stored)` and `write(image, kind)`."""

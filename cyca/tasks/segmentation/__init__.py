@@ -19,7 +19,7 @@ def _describe(layout: Layout) -> tuple[dict[str, Any], Problems]:
         return {}, masks.problems + problems
     except CycaError as error:
         return {}, [*masks.problems, (str(layout.root), error)]
-    frequencies = (round(share, 5) for share in masks.frequencies.mean(0).tolist())
+    frequencies = (round(fraction, 5) for fraction in masks.frequencies.mean(0).tolist())
     facts = {
         "mask_classes": dict(zip(masks.classes, frequencies, strict=True)),
         "class_lists": list(map(str, masks.class_lists)),

@@ -51,9 +51,9 @@ class SegmentationLoader(Loader):
 
     def _grid(self, x: Tensor, labels: Tensor, view: View) -> Tensor:
         """A crop inside the frame. With masks, it holds a pixel of a class that is drawn by rarity."""
-        count, share = len(x), [side / whole for side, whole in zip(self.crop, x.shape[2:], strict=True)]
+        count, fraction = len(x), [side / whole for side, whole in zip(self.crop, x.shape[2:], strict=True)]
         zoom = x.new_empty(count).uniform_(*ZOOMS[view]).mul(float("zoom" in self.transforms)).exp()
-        reach = torch.stack([(part / zoom).clamp(max=1) for part in reversed(share)], 1)
+        reach = torch.stack([(part / zoom).clamp(max=1) for part in reversed(fraction)], 1)
         centre = torch.empty_like(reach).uniform_(-1, 1)
         if labels.ndim == 3:
             cells = resize_labels(labels, (FOCUS_CELLS, FOCUS_CELLS)).flatten(1).long()
@@ -68,7 +68,7 @@ class SegmentationLoader(Loader):
 
 
 def class_patches(images: Dataset, side: int, count: int) -> Dataset:
-    """Small pictures around pixels of each class, on which augmentations are tried as for a classifier."""
+    """Small images around pixels of each class, on which augmentations are tried as for a classifier."""
     patches, classes, frames = [], [], images.spread(200)
     for index in frames.split(1):
         x, labels = (part[0] for part in images.take(index))

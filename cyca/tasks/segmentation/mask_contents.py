@@ -99,19 +99,23 @@ class Values:
 
     def census(self, ignored: Collection[str]) -> Census:
         """Without the values that are `ignored` by number."""
-        shares: dict[int, float] = defaultdict(float)
+        frequencies: dict[int, float] = defaultdict(float)
         regions, many, plenty, together = set[int](), set[int](), set[int](), False
         for one in self.contents:
             values = self.of(one)
             together |= 1 in values and IGNORED in values
             for value, count, is_region in zip(values, one.counts.tolist(), one.solid.tolist(), strict=True):
-                shares[value] += count / one.pixels / len(self.contents)
+                frequencies[value] += count / one.pixels / len(self.contents)
                 regions.update([value] * is_region)
                 many.update([value] * (count > FEW_PIXELS))
                 plenty.update([value] * (count > max(FEW_PIXELS, SCARCE_SHARE * one.pixels)))
-        shares = {value: share for value, share in shares.items() if str(value) not in ignored or value in (0, IGNORED)}
-        found = shares.keys()
-        return Census(shares, found - regions, found - plenty, found - regions - many, self._palette, together)
+        frequencies = {
+            value: frequency
+            for value, frequency in frequencies.items()
+            if str(value) not in ignored or value in (0, IGNORED)
+        }
+        found = frequencies.keys()
+        return Census(frequencies, found - regions, found - plenty, found - regions - many, self._palette, together)
 
 
 def _plain(stored: set[int], listed_by_colour: bool) -> dict[int, int]:

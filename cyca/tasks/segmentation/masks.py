@@ -142,8 +142,8 @@ class Masks:
             raise CycaError("--src: every pixel of the masks is ignored. Choose a split that has labels.")
         line = f"The masks have {len(self.classes)} classes ({listed(self.classes, 6)})."
         if self.ignored:
-            share = 1 - self.frequencies.sum(1).mean()
-            line += f" Ignored: {listed(list(self.ignored), 6)} ({share:.1%} of the pixels)."
+            fraction = 1 - self.frequencies.sum(1).mean()
+            line += f" Ignored: {listed(list(self.ignored), 6)} ({fraction:.1%} of the pixels)."
         if line != self._said:
             log.info("%s", line)
             if self.strays:

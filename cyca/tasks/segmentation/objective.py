@@ -10,14 +10,14 @@ from torch.nn import functional as F
 from cyca.engine.objective import Objective
 from cyca.io.pixels import IGNORED, class_frequencies, resize_labels
 
-RARE = 1e-3  # classes with a smaller share of a batch count alike
+RARE = 1e-3  # classes with a smaller fraction of a batch count alike
 
 
 class SegmentationObjective(Objective):
     score, balances = "miou", True
 
     def loss(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0, balance: float = 0.0) -> Tensor:
-        """Each class weighs its share of the batch to the power of -`balance`. With nothing labelled, it is 0."""
+        """Each class weighs its fraction of the batch to the power of -`balance`. With nothing labelled, it is 0."""
         labels = resize_labels(labels, logits.shape[2:]).long()
         frequencies = class_frequencies(labels).mean(0)[: logits.shape[1]]
         weights = (frequencies + RARE) ** -balance
