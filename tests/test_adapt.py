@@ -46,6 +46,12 @@ def test_mild_shift_never_costs_a_point(signs, seed, counts):
     assert sum(summary["shares_before"].values()) == pytest.approx(1, abs=0.01) and len(summary["shares_after"]) == 6
 
 
+def test_a_real_shift_is_closed_and_the_adapted_model_is_chosen(signs):
+    summary = adapt(signs, signs / "weathered", steps=300)
+    before, after = (accuracy(ckpt, signs / "weathered-test") for ckpt in (signs / "m.safetensors", "a.safetensors"))
+    assert summary["chosen"] == "adapted" and after > before + 0.1
+
+
 @pytest.mark.parametrize(("recipe", "rate"), [("default", 2.0), ("adda", 0.1)])
 def test_collapse_is_noticed_and_the_source_model_is_kept(signs, recipe, rate):
     before = (signs / "m.safetensors").read_bytes()
@@ -113,7 +119,7 @@ def test_pretrained_backbone(trained):
     torch.manual_seed(0)
     torch.save(timm.create_model("resnet18").state_dict(), "r.pth")
     config = write("c.toml", f"trained_gmacs = {trained}\nbatch_size = 8\nguard = false")
-    domains = "--src", bars("src", 20, side=80), "--tgt", bars("tgt", 20, side=80, seed=1)
+    domains = "--src", bars("src", 40, side=80), "--tgt", bars("tgt", 40, side=80, seed=1)
     cyca(
         "adapt",
         *domains,
@@ -128,7 +134,7 @@ def test_pretrained_backbone(trained):
         "--out",
         "a.safetensors",
     )
-    assert accuracy("a.safetensors", bars("test", 50, side=80, seed=2)) >= 0.8  # on random features
+    assert accuracy("a.safetensors", bars("test", 50, side=80, seed=2)) >= 0.9  # on random features
     start, end = weights("a.safetensors.run/source.safetensors"), weights("a.safetensors")
     assert {name.split(".")[0] for name in end if not end[name].equal(start[name])} == (
         {"fc", "layer4"} if trained else {"fc"}
@@ -137,9 +143,9 @@ def test_pretrained_backbone(trained):
 
 @pytest.mark.slow
 def test_demo_closes_a_real_gap(monkeypatch):
-    monkeypatch.setitem(demo.STEPS, "adapt", 400), monkeypatch.setitem(demo.STEPS, "translator", 30)
+    monkeypatch.setitem(demo.STEPS, "translator", 30)
     summary = report("demo")
-    assert summary["accuracy_after"] > summary["accuracy_before"] + 0.05
+    assert summary["accuracy_after"] > summary["accuracy_before"] + 0.1
 
 
 def test_demo_writes_every_kind_of_result(monkeypatch):

@@ -33,7 +33,7 @@ from cyca.data.selection import select
 from cyca.data.transforms import TRANSFORMS
 from cyca.models.checkpoints.format import load_own_model
 
-STYLES = f"augmentations = {[family for family in TRANSFORMS if family != 'flip']}\n"
+TONED = f"augmentations = {[family for family in TRANSFORMS if family != 'flip']}\n"
 MADA = "ascent_steps = 2\nautoencoder_steps = 3\n"
 
 
@@ -45,7 +45,7 @@ def model(tmp_path_factory):
     return folder / "m.safetensors"
 
 
-def augment(model, out, *more, src="src", config=STYLES, **options):
+def augment(model, out, *more, src="src", config=TONED, **options):
     ckpt = ["--ckpt", model] * bool(model)
     return cyca(
         "augment", "--src", src, "--out", out, *ckpt, "--config", write("c.toml", config), "--json", *more, **options
@@ -62,8 +62,8 @@ def loss_of(model, path):
     return -checkpoint.network(x).log_softmax(1)[0, checkpoint.card.classes.index(Path(path).parent.name)].item()
 
 
-@pytest.mark.parametrize(("recipe", "config"), [("default", STYLES), ("mada", "autoencoder_steps = 60")])
-def test_case_25(model, recipe, config):
+@pytest.mark.parametrize(("recipe", "config"), [("default", TONED), ("mada", "autoencoder_steps = 60")])
+def test_samples_are_seeded_distinct_and_listed_in_the_manifest(model, recipe, config):
     bars("src", 16)
     before, options = snapshot("src"), {"config": config + "\nmixed_precision = false"}
     lines = records(augment(model, "one", "--recipe", recipe, "--copies", 2, **options))
@@ -132,7 +132,7 @@ def test_a_table_comes_out_as_a_table_that_trains(model):
     assert report("train", "model", "--src", "src/t.csv", "--src", "out/t.csv", *options)["source_images"] == 16
 
 
-@pytest.mark.parametrize(("recipe", "config"), [("default", STYLES), ("mada", MADA)])
+@pytest.mark.parametrize(("recipe", "config"), [("default", TONED), ("mada", MADA)])
 def test_masks_stay_aligned(recipe, config):
     scenes("src", 4), scenes("src", 1, (90, 100), prefix="large")
     augment(None, "out", "--recipe", recipe, "--steps", 3, "--copies", 2, config=config)
@@ -140,7 +140,13 @@ def test_masks_stay_aligned(recipe, config):
     assert facts["masks"] == facts["images"] == 10 and list(facts["mask_classes"]) == ["ground", "box", "disc"]
     for name in files("src/masks"):
         assert Path(f"out/masks/aug2_{name}").read_bytes() == Path(f"src/masks/{name}").read_bytes()
-        assert distance(load(f"out/images/aug2_{name}"), load(f"src/images/{name}")) > 0
+        sample = load(f"out/images/aug2_{name}")
+        assert distance(sample, load(f"src/images/{name}")) > 0
+        edges = [np.abs(np.diff(sample.astype(int), axis=axis, append=0)).sum(2) for axis in (0, 1)]
+        for axis, edge in enumerate(edges):  # the sample's edges lie on the mask's, and not a pixel to either side
+            border = np.diff(load(f"src/masks/{name}").astype(int), axis=axis, append=0)[3:-2, 3:-2] != 0
+            strength = [np.roll(edge, shift, axis)[3:-2, 3:-2][border].mean() for shift in range(-1, 2)]
+            assert np.argmax(strength) == 1
 
 
 QUICK = "--steps", 2, "--copies", 1
@@ -289,5 +295,5 @@ def test_setup_of_format_version_1_is_still_followed():
     result = augment(
         ROOT / "tests/formats/run-v1/m.safetensors", "out", src=bars("src", 2), config='augmentations = ["tone"]'
     )
-    assert "Styles in use: tone." in result.stderr and len(files("out")) == 12
+    assert "Transforms in use: tone." in result.stderr and len(files("out")) == 12
     assert before.items() <= snapshot("out").items()

@@ -18,6 +18,7 @@ from torch import nn
 
 from cyca.models.checkpoints.foreign_classifiers import recognise_classifier
 from cyca.models.checkpoints.format import load_own_model
+from cyca.models.checkpoints.spec import ModelSpec
 
 CLASSES = "across", "dot", "down"
 
@@ -200,7 +201,7 @@ def test_encoder_and_classifier_in_two_files():
     torch.save(named(encoder=lenet_convolutions(), fc1=nn.Linear(800, 500)).state_dict(), "encoder.pt")
     torch.save(named(fc2=nn.Linear(500, 10)).state_dict(), "classifier.pt")
     assert "--head" in cyca("info", "encoder.pt", status=1).stderr
-    assert recognise_classifier(Path("encoder.pt"), head=Path("classifier.pt"))[0].classes == 10
+    assert recognise_classifier(ModelSpec("encoder.pt", head="classifier.pt"))[0].classes == 10
 
 
 @pytest.fixture(scope="module")

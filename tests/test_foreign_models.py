@@ -97,8 +97,8 @@ def test_eval_scores_every_image_where_the_labels_chose_nothing():
 
 
 def test_eval_does_not_score_the_images_that_chose_the_preprocessing(monkeypatch):
+    from cyca.tasks import serving
     from cyca.tasks.classification import preprocessing_search as search
-    from cyca.tasks.classification import serving
 
     foreign.classifier(*loaded(photos(36), normalisation=((0,) * 3, (1,) * 3)))
     seen, dataset, predict = {}, search.Dataset, serving.predictions

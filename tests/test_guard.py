@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from cyca.selection import referees
 from cyca.selection.evidence import Evidence
 from cyca.selection.guard import decide
+from cyca.tasks import classification, segmentation
 
 TRUTH = torch.arange(300) % 3
 
@@ -30,7 +31,8 @@ def spoilt(count, first=0):
 
 
 def decision(old, new, pixel_labels=(), tied=True):
-    return decide(old, new, list(pixel_labels), tied)[:2]
+    task = segmentation.TASK if pixel_labels else classification.TASK
+    return decide(task.referee, old, new, list(pixel_labels), tied)[:2]
 
 
 @given(st.integers(0, 90), st.integers(0, 90), st.booleans())
@@ -50,7 +52,7 @@ def test_changes_that_gain_nothing_are_no_evidence():
 def test_a_class_that_swallows_its_neighbour_is_turned_down_though_look_alikes_agree_more():
     swallowed = torch.where(TRUTH == 2, 1, TRUTH)
     wavering = torch.where(torch.arange(300) % 2 == 0, swallowed, TRUTH)
-    improved, reason, figures = decide(side(wavering), side(swallowed), [], True)
+    improved, reason, figures = decide(classification.TASK.referee, side(wavering), side(swallowed), [], True)
     assert not improved and "source's labels" in reason and figures["lead_by_neighbours"] > 0
     assert decision(side(wavering), side(TRUTH))[0]
 
@@ -89,7 +91,7 @@ def test_a_segmenter_that_changes_much_needs_more_than_a_slight_lead():
 )
 def test_a_tie_among_look_alikes_leaves_it_to_the_source_labels(by_neighbours, by_source, passes, monkeypatch):
     leads = {"lead_by_neighbours": by_neighbours, "lead_by_source": by_source}
-    monkeypatch.setattr("cyca.selection.guard._image_leads", lambda *_: leads)
+    monkeypatch.setattr("cyca.tasks.classification.referee._image_leads", lambda *_: leads)
     assert decision(side(spoilt(30)), side(TRUTH))[0] == passes
 
 

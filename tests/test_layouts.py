@@ -28,7 +28,7 @@ def pairs(**options):
 
 
 def labels(*splits, src="d"):
-    return {item.relative: item.label for item in labelled_samples(read(src, splits=splits), Path(src))}
+    return {item.relative: item.label for item in labelled_samples(read(src, splits=splits))}
 
 
 def blank(seed):

@@ -117,7 +117,7 @@ def test_problems_are_named_before_training():
     assert not list(Path().glob("m.*")) and "it holds 3" in cyca("info", "d", status=1).stdout
 
 
-def test_case_15_a_mask_of_nearly_the_same_size_is_stretched_and_named():
+def test_a_mask_of_nearly_the_same_size_is_stretched_and_named():
     for index in range(2):
         save(f"d/images/{index}.png", photo(52, 96))
         save(f"d/masks/{index}.png", paletted(np.repeat([0, 7, 255], 32)[None].repeat(50, 0), COLOURS))

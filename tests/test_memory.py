@@ -14,8 +14,8 @@ from helpers import ROOT, cyca, distance, files, load, photo, save, write
 from jobs import Job
 
 from cyca.errors import is_out_of_memory
-from cyca.inference import predictors
 from cyca.runtime import memory
+from cyca.tasks.segmentation.serving import Segmenting
 from cyca.translation.runtime import translator
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells its limits")
@@ -89,7 +89,7 @@ def test_a_failed_mapping_leads_to_smaller_tiles(network, monkeypatch):
 
 
 def test_a_batch_that_does_not_fit_fails_only_the_images_that_do_not(monkeypatch):
-    run = predictors.Segmenting.run
+    run = Segmenting.run
 
     def starved(self, pixels, *arguments):
         if pixels.numel() > photo().size:
@@ -97,7 +97,7 @@ def test_a_batch_that_does_not_fit_fails_only_the_images_that_do_not(monkeypatch
         return run(self, pixels, *arguments)
 
     save("src/a.png"), save("src/b.png", photo(40, 40)), save("src/c.png")
-    monkeypatch.setattr(predictors.Segmenting, "run", starved)
+    monkeypatch.setattr(Segmenting, "run", starved)
     assert "src/b.png: out of memory" in cyca(*PREDICT.split(), status=1).stderr
     assert files("out") == ["a.png", "c.png", "classes.txt"]
     assert not is_out_of_memory(RuntimeError("could not create a primitive descriptor for a convolution"))

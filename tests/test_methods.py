@@ -124,19 +124,21 @@ def test_adda_step(parts, sharing, loss, reads):
         discriminator_widths=(6,),
     )
     method = Adda(model, source, target, settings)
-    critic = copy.deepcopy(method.discriminator.network)
+    discriminator = copy.deepcopy(method.discriminator.network)
     losses = run_steps(method)
 
     encoder_optimiser = torch.optim.Adam((ours if sharing == "tied" else ours[:5]).parameters(), 0.01, (0.5, 0.999))
-    critic_optimiser = torch.optim.Adam(critic.parameters(), 0.02, (0.5, 0.999))
+    discriminator_optimiser = torch.optim.Adam(discriminator.parameters(), 0.02, (0.5, 0.999))
     depth = 5 if reads == "features" else 6
     for _ in range(2):
         on_source, on_target = theirs[:depth](source.images.x), ours[:depth](target.images.x)
         descend(
-            discriminator_loss(critic(on_source.detach()).sigmoid(), critic(on_target.detach()).sigmoid()),
-            critic_optimiser,
+            discriminator_loss(
+                discriminator(on_source.detach()).sigmoid(), discriminator(on_target.detach()).sigmoid()
+            ),
+            discriminator_optimiser,
         )
-        d_source, d_target = critic(on_source).sigmoid(), critic(on_target).sigmoid()
+        d_source, d_target = discriminator(on_source).sigmoid(), discriminator(on_target).sigmoid()
         alignment = {
             "inverted": -d_target.log().mean(),
             "minimax": -discriminator_loss(d_source, d_target),
@@ -147,11 +149,15 @@ def test_adda_step(parts, sharing, loss, reads):
     assert losses["alignment"] == pytest.approx(alignment.item(), abs=1e-5)
     assert_same(model.network, ours)
     assert_same(method.source_model.network, theirs)
-    assert_same(method.discriminator.network, critic)
+    assert_same(method.discriminator.network, discriminator)
 
 
-def test_self_training_step(parts):
+def test_self_training_step(parts, monkeypatch):
     model, source, target = parts
+    views = {"clean": lambda x: x, "weak": lambda x: 0.9 * x, "strong": lambda x: x.flip(3)}
+    monkeypatch.setattr(Loader, "pixels", lambda _, x, labels, view: (views[view](x), labels))
+    monkeypatch.setattr("cyca.methods.self_training.cohesion", lambda *_: torch.tensor([0.2, 0.575, 0.9]))
+    present = torch.tensor([0, 0.5, 1])
     twin = copy.deepcopy(model.network)
     twin[5].weight.data *= 4
     model.network.load_state_dict(twin.state_dict())
@@ -159,26 +165,30 @@ def test_self_training_step(parts):
     threshold = twin(xt).softmax(1).amax(1).median().item() - 1e-3
     settings = SelfTraining.Settings(learning_rate=0.01, weight_decay=0, smoothing=0, confidence=threshold)
     method = SelfTraining(model, source, target, settings)
-    critic = copy.deepcopy(method.discriminator.network)
+    discriminator = copy.deepcopy(method.discriminator.network)
     losses = run_steps(method)
 
-    confidence, guesses = twin(xt).detach().softmax(1).max(1)
-    shares = guesses.bincount(minlength=3) / 12 + 1e-4
-    typical = torch.stack([confidence[guesses == c].mean().nan_to_num() for c in range(3)])
-    thresholds = threshold * (1 - method.present * (1 - typical / typical.max()))
-    optimiser, critic_optimiser = (
+    confidence, pseudo_labels = twin(xt).detach().softmax(1).max(1)
+    frequencies = pseudo_labels.bincount(minlength=3) / 12 + 1e-4
+    typical = torch.stack([confidence[pseudo_labels == c].mean().nan_to_num() for c in range(3)])
+    thresholds = threshold * (1 - present * (1 - typical / typical.max()))
+    optimiser, discriminator_optimiser = (
         torch.optim.Adam(twin.parameters(), 0.01),
-        torch.optim.Adam(critic.parameters(), 1e-3, (0.5, 0.999)),
+        torch.optim.Adam(discriminator.parameters(), 1e-3, (0.5, 0.999)),
     )
     for _ in range(2):
-        on_source, on_target, p = twin[:5](xs), twin[:5](xt), twin(xt).softmax(1)
-        d_source, d_target = (critic(features.detach()).sigmoid()[:, 0] for features in (on_source, on_target))
-        descend(-((3 * shares[ys] * d_source.log()).mean() + (1 - d_target).log().mean()) / 2, critic_optimiser)
+        strong_xs, weak, strong = xs.flip(3), 0.9 * xt, xt.flip(3)
+        on_source, on_target, p = twin[:5](strong_xs), twin[:5](weak), twin(weak).softmax(1)
+        agreement = twin(strong).softmax(1).gather(1, p.argmax(1, keepdim=True))[:, 0]
+        d_source, d_target = (discriminator(features.detach()).sigmoid()[:, 0] for features in (on_source, on_target))
+        descend(
+            -((3 * frequencies[ys] * d_source.log()).mean() + (1 - d_target).log().mean()) / 2, discriminator_optimiser
+        )
         expected = {
-            "task": F.cross_entropy(twin(xs), ys),
-            "consistency": -(p.amax(1).log() * (p.amax(1) >= thresholds[p.argmax(1)])).mean(),
-            "information": -(p * p.log()).sum(1).mean() + (p.mean(0) * (p.mean(0) / shares).log()).sum(),
-            "alignment": -critic(on_target).sigmoid().log().mean(),
+            "task": F.cross_entropy(twin(strong_xs), ys),
+            "consistency": -(agreement.log() * (p.amax(1) >= thresholds[p.argmax(1)])).mean(),
+            "information": -(p * p.log()).sum(1).mean() + (p.mean(0) * (p.mean(0) / frequencies).log()).sum(),
+            "alignment": -discriminator(on_target).sigmoid().log().mean(),
         }
         early = 0.3 * expected["information"] + 0.1 * expected["alignment"]
         descend(expected["task"] + expected["consistency"] + 0.5 * early, optimiser)
@@ -208,10 +218,12 @@ def test_fitted_head_follows_shifted_clusters(counts):
 @pytest.mark.parametrize(("gate", "moves"), [(0.1, True), (0.99, False)])
 def test_gate_stops_the_encoder_but_not_the_discriminator(parts, gate, moves):
     method = Adda(*parts, Adversarial(gate=gate))
-    encoder, critic = (copy.deepcopy(layer.weight) for layer in (parts[0].network[1], method.discriminator.network[0]))
+    encoder, discriminator = (
+        copy.deepcopy(layer.weight) for layer in (parts[0].network[1], method.discriminator.network[0])
+    )
     run_steps(method)
     assert torch.equal(parts[0].network[1].weight, encoder) != moves
-    assert not torch.equal(method.discriminator.network[0].weight, critic)
+    assert not torch.equal(method.discriminator.network[0].weight, discriminator)
 
 
 @pytest.mark.parametrize(

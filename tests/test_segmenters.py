@@ -1,5 +1,6 @@
 """Segmentation through `train model`, `adapt`, `eval`, `predict` and `export`."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,21 @@ import onnxruntime
 import pytest
 import torch
 import torchvision
-from helpers import ROOT, bars, cyca, files, load, records, report, same_weights, save, scenes, snapshot, weights, write
+from helpers import (
+    ROOT,
+    bars,
+    cyca,
+    files,
+    load,
+    records,
+    report,
+    same_weights,
+    save,
+    scenes,
+    snapshot,
+    weights,
+    write,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -154,10 +169,19 @@ def test_adapting_to_no_shift_or_at_a_wild_rate_does_no_harm(trained, recipe, mo
 
 @pytest.mark.parametrize("arch", ["resnet10t", "test_vit", "test_convnext", "densenet121"])
 @pytest.mark.parametrize("frozen", ["", "trained_gmacs = 0"])
-def test_backbones_train_whole_or_frozen(arch, frozen):
+def test_backbones_train_whole_or_frozen(arch, frozen, monkeypatch):
     scenes("src", 3)
-    train("--arch", arch, "--size", "96x64", config=f"{QUICK}pretrained = false\n{frozen}")
-    assert 0 < report("eval", "--ckpt", "m.safetensors", "--src", "src")["pixel_accuracy"] < 1
+    monkeypatch.setattr("cyca.engine.loop.STEPS_PER_RECORD", 3)
+    options, config = ("--arch", arch, "--size", "96x64"), f"{QUICK}pretrained = false\n{frozen}"
+    train(*options, config=f"{config}\nlearning_rate = 1e-30\nweight_decay = 0", out="start.safetensors", steps=1)
+    train(*options, config=config, steps=9)
+    start, end = weights("start.safetensors"), weights("m.safetensors")
+    moved = {name.split(".")[0] for name in end if end[name].ndim > 1 and not end[name].allclose(start[name])}
+    assert moved == ({"decoder"} if frozen else {"backbone", "decoder"})
+    losses = [
+        json.loads(line)["losses"]["task"] for line in Path("m.safetensors.run/log.jsonl").read_text().splitlines()
+    ]
+    assert losses[-1] < 0.9 * losses[0]
     if arch == "test_vit" and frozen:
         assert report("export", "--ckpt", "m.safetensors", "--out", "m.onnx")["max_difference"] <= 1e-3
 

@@ -62,19 +62,19 @@ def command(*more, steps=10, config=QUICK, out="g", src="src"):
     )
 
 
-@pytest.mark.parametrize(("side", "network"), [(24, "ResNet"), (72, "light")])
-def test_case_13_blobs_take_the_tint_and_keep_their_polarity(side, network):
+@pytest.mark.parametrize(("side", "network", "steps"), [(24, "ResNet", 300), (72, "light", 200)])
+def test_blobs_take_the_tint_and_keep_their_polarity(side, network, steps):
     blobs("src", (30, 30, 30), side=side), blobs("tgt", (150, 30, 40), side=side, seed=1)
-    summary = report(*command(steps=200))
+    summary = report(*command(steps=steps))
     assert summary["network"].startswith(network) and files("g") == ["g_st.safetensors", "g_ts.safetensors"]
-    assert "Samples" in Path(summary["report"]).read_text() and "0000200.png" in files("g.run/samples")
+    assert "Samples" in Path(summary["report"]).read_text() and f"{steps:07}.png" in files("g.run/samples")
     cyca("translate", "--src", blobs("new", (30, 30, 30), 4, side, seed=2), "--ckpt", "g/g_st.safetensors")
     for name in files("new"):
         before, after = load(f"new/{name}"), load(f"new-translated/{name}").astype(int)
-        assert np.corrcoef(before.mean(2).flat, after.mean(2).flat)[0, 1] > 0.8
+        assert np.corrcoef(before.mean(2).flat, after.mean(2).flat)[0, 1] > 0.9
         red, green, _ = after[before[..., 0] < 100].mean(0)
         assert red > green + 40
-    assert "Nothing to do" in cyca(*command(steps=200)).stderr
+    assert "Nothing to do" in cyca(*command(steps=steps)).stderr
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def light(seed=0, **shape):
     generator = build_generator(GeneratorShape(family="light", width=8, depth=1, norm="none", **shape)).initialise(seed)
     random = torch.Generator().manual_seed(seed)
     for layer in (generator.head, generator.blocks[0][1]) if seed else ():
-        torch.nn.init.normal_(layer.weight, std=0.03, generator=random)
+        torch.nn.init.normal_(layer.weight, std=0.05, generator=random)
     return generator.eval()
 
 
@@ -154,7 +154,7 @@ def keep(path, generator):
 def test_the_light_generator_on_every_path(shape):
     pixels = photo(203, 150, shape.get("in_channels", 3))
 
-    def restyle(generator, *more):
+    def translate(generator, *more):
         cyca(
             "translate",
             "--src",
@@ -167,7 +167,7 @@ def test_the_light_generator_on_every_path(shape):
         return np.atleast_3d(load("a-translated.png"))
 
     if "out_channels" not in shape:
-        assert np.abs(restyle(light(**shape)).astype(int) - np.atleast_3d(pixels)).max() == 0
+        assert np.abs(translate(light(**shape)).astype(int) - np.atleast_3d(pixels)).max() == 0
     generator = light(1, **shape)
     x = torch.from_numpy(
         np.pad(np.atleast_3d(pixels), [(0, -side % generator.multiple) for side in (203, 150)] + [(0, 0)], "reflect")
@@ -176,10 +176,10 @@ def test_the_light_generator_on_every_path(shape):
         ((generator(x.permute(2, 0, 1)[None] / 127.5 - 1)[0, :, :203, :150] + 1) * 127.5).round().permute(1, 2, 0)
     )
     expected = expected.detach().byte().numpy()
-    assert np.abs(expected.astype(int) - np.atleast_3d(pixels)).mean() > 2
-    assert distance(restyle(generator, "--precision", "float32"), expected) <= 1
-    assert distance(restyle(generator, "--precision", "float32", "--tile", 48), expected) <= 1
-    assert psnr(restyle(generator), expected) >= 45
+    assert np.abs(expected.astype(int) - np.atleast_3d(pixels)).mean() > 3
+    assert distance(translate(generator, "--precision", "float32"), expected) <= 1
+    assert distance(translate(generator, "--precision", "float32", "--tile", 48), expected) <= 1
+    assert psnr(translate(generator), expected) >= 45
     if "shrink" in shape:
         cyca("export", "--ckpt", "g.safetensors", "--out", "g.onnx")
         assert distance(onnxruntime.InferenceSession("g.onnx").run(None, {"image": pixels[None]})[0][0], expected) <= 1
@@ -192,7 +192,7 @@ def recolouring(matrix):
     return generator
 
 
-def test_case_14_label_survival_tells_generators_apart(backbones):
+def test_label_survival_tells_generators_apart(backbones):
     blobs("src/red", (200, 30, 30), 8), blobs("src/green", (30, 200, 30), 8, seed=1)
     cyca("train", "model", "--src", "src", "--out", "m.safetensors", "--recipe", "plain", "--steps", 30)
     keep("dims.safetensors", recolouring([[0.8, 0, 0], [0, 0.8, 0], [0, 0, 0.6]]))

@@ -16,7 +16,7 @@ from cyca.data.tables import read_text
 from cyca.data.unlabelled import Unlabelled, by_content
 from cyca.engine.request import Request
 from cyca.errors import UsageError
-from cyca.io.files import as_path
+from cyca.io.files import as_path, named_files
 from cyca.methods.cyclegan import Translation
 from cyca.models.checkpoints.spec import Hints, ModelSpec
 from cyca.runtime.distributed import Ranks
@@ -56,6 +56,7 @@ def make_request(out: PathLike, options: TrainingOptions, recipes: Registry, fol
     table = file if isinstance(file, dict) else read_config(as_path(file), read_text) if file else {}
     config = make_config(table, _those(options, General.model_fields), recipes)
     check_nested(Translation, config.translator)
+    named_files(**_those(options, ("ckpt", "head", "weights")))
     model = ModelSpec(**_those({**options, "arch": config.general.arch}, ModelSpec.__annotations__))
     ranks, switches = Ranks.join(options.get("device", "auto")), ("overwrite", "dry_run", "tensorboard")
     return Request(out, config, model, ranks, started=started, **_those(options, ("weights", "ignore", *switches)))

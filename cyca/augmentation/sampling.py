@@ -36,7 +36,7 @@ class Sampler:
     @torch.no_grad()
     def __call__(self, x: Tensor, labels: Tensor, seeds: Sequence[int], copy: int) -> Tensor:
         if self.transforms:
-            x = augment(x, self.transforms, self.strength, rng=PerSampleRng(seeds, self.bank), shares=CHANCES)[0]
+            x = augment(x, self.transforms, self.strength, rng=PerSampleRng(seeds, self.bank), fractions=CHANCES)[0]
         size = self.model.preprocessing.size
         # A large image climbs at the network's size, since that is all that the network can see of it.
         fits = x.shape[2] * x.shape[3] <= size[0] * size[1] and not self.model.takes_crops

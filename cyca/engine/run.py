@@ -116,10 +116,6 @@ class Run(contextlib.ExitStack):
                 raise UsageError("--tensorboard needs a package: pip install tensorboard") from None
             self._boards = self.enter_context(SummaryWriter(self.folder / "tensorboard"))
 
-    def on_leader_alone(self, function: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        summary = self.ranks.on_leader(function)
-        return summary if self.ranks.is_main else {}
-
     def _read_notes(self) -> dict[str, Any]:
         file = self.folder / "run.json"
         if not file.exists():

@@ -77,11 +77,11 @@ class SegmentationServing(Serving):
         return summary
 
     def evaluate(self, layout: Layout, ignore: Sequence[str], shard: Shard, ranks: Ranks) -> dict[str, Any]:
+        predictor: Any = self.predictor() if self.model.is_onnx else None  # its options are checked first
         if not has_masks(layout):
             raise UsageError(f"--src: {layout.src} has no masks to score a segmenter on. Name them with --masks.")
         (masks := Masks([layout])).check_files()
-        if self.model.is_onnx:
-            predictor: Any = self.predictor()
+        if predictor is not None:
             masks.interpret([*predictor.card.ignore, *ignore], predictor.card.classes).check()
         else:
             predictor = self.predictor_of(load_segmenter(self.model, masks.samples, masks, ignore, search=False))
