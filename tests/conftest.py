@@ -23,6 +23,17 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    os.environ["CYCA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def as_large_job(monkeypatch):
+    """However few and small the images are, they take the routes of a large job."""
+    monkeypatch.setattr("cyca.translation.runtime.translator.WORTH_COMPILING", 0)
+
+
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -39,7 +50,7 @@ def network(in_empty_folder):
 @pytest.fixture
 def pass_through(network, monkeypatch):
     """Stand in for the network alone: reading, scaling, padding, cropping and writing are the real ones."""
-    from cyca.translation.runtime.fused import Features
+    from cyca.translation.runtime.features import Features
 
     def run(self, ops, x):
         return Features(x.shape, lambda start, stop: x.rows(start, stop) / x.gain) if isinstance(x, Features) else x

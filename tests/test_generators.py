@@ -19,6 +19,7 @@ from cyca.translation.runtime import translator
 from cyca.translation.runtime.fused import FusedOps
 from cyca.translation.runtime.kernels import kernels_for, plain
 
+pytestmark = pytest.mark.usefixtures("as_large_job")
 DEVICE = choose_device()
 TRANSFORMS = {
     "9 blocks": lambda: foreign.resnet(9),
@@ -34,7 +35,7 @@ TRANSFORMS = {
 }
 
 
-def restyle(pixels, *more, ckpt="g.pth", precision="float32"):
+def translate(pixels, *more, ckpt="g.pth", precision="float32"):
     data = save("a.png", pixels).read_bytes()
     result = cyca("translate", "--src", "-", "--ckpt", ckpt, "--precision", precision, *more, stdin=data)
     return load(write("b.png", result.stdout_bytes))
@@ -47,20 +48,22 @@ def test_family_matches_the_network_that_wrote_it(family, monkeypatch):
     pixels = photo(150, 203, channels=1 if "grey" in family else 3)
     expected = foreign.run(network, pixels, {"U-Net 128": 128, "U-Net 256": 256}.get(family[:9], 4))
     assert expected.std() > 2
-    assert distance(restyle(pixels), expected) <= 1
-    assert distance(restyle(pixels, "--tile", 48), expected) <= 1
-    assert psnr(np.atleast_3d(restyle(pixels, precision="auto")), expected) >= 45
+    assert distance(translate(pixels), expected) <= 1
+    assert distance(translate(pixels, "--tile", 48), expected) <= 1
+    assert psnr(np.atleast_3d(translate(pixels, precision="auto")), expected) >= 45
     for precision in precisions(DEVICE)[:-1]:
         for tiling in (), ("--tile", 100):
-            assert psnr(np.atleast_3d(restyle(pixels, *tiling, precision=precision)), expected) >= 35
+            assert psnr(np.atleast_3d(translate(pixels, *tiling, precision=precision)), expected) >= 35
     cyca("export", "--ckpt", "g.pth", "--out", "g.safetensors")
     monkeypatch.setenv("CYCA_KERNELS", "plain")
-    assert distance(restyle(pixels, ckpt="g.safetensors"), expected) <= 1
+    assert distance(translate(pixels, ckpt="g.safetensors"), expected) <= 1
 
 
 def test_tiny_images_skip_the_coarse_precisions(network):
     assert (
-        distance(restyle(photo(32, 32), "--device", "cpu", precision="auto"), restyle(photo(32, 32), "--device", "cpu"))
+        distance(
+            translate(photo(32, 32), "--device", "cpu", precision="auto"), translate(photo(32, 32), "--device", "cpu")
+        )
         == 0
     )
 
@@ -69,7 +72,8 @@ def test_batch_norm_on_each_images_statistics():
     network = foreign.unet(7)
     torch.save(network.state_dict(), "g.pth")
     assert (
-        distance(restyle(photo(128, 256), "--batch-norm", "image"), foreign.run(network.train(), photo(128, 256))) <= 1
+        distance(translate(photo(128, 256), "--batch-norm", "image"), foreign.run(network.train(), photo(128, 256)))
+        <= 1
     )
 
 
@@ -96,7 +100,7 @@ def prefixed(prefix, weights):
 )
 def test_wrapped_and_old_keys(network, wrap):
     torch.save(wrap(dict(network.state_dict())), "g.pth", _use_new_zipfile_serialization=wrap is not old_instance_norm)
-    assert distance(restyle(photo()), foreign.run(network, photo())) <= 1
+    assert distance(translate(photo()), foreign.run(network, photo())) <= 1
 
 
 def test_foreign_safetensors_and_a_file_saved_on_a_gpu(network, monkeypatch):
@@ -106,13 +110,13 @@ def test_foreign_safetensors_and_a_file_saved_on_a_gpu(network, monkeypatch):
         torch.save(network.state_dict(), "gpu.pth")
     assert b"cuda:3" in Path("gpu.pth").read_bytes()
     for ckpt in "theirs.safetensors", "gpu.pth":
-        assert distance(restyle(photo(), ckpt=ckpt), foreign.run(network, photo())) <= 1
+        assert distance(translate(photo(), ckpt=ckpt), foreign.run(network, photo())) <= 1
 
 
 def test_two_generators_in_one_file_need_a_key(network):
     torch.save({"netG_T2S": foreign.resnet(seed=1).state_dict(), "netG_S2T": network.state_dict()}, "g.pth")
     assert "netG_T2S, netG_S2T" in cyca("info", "g.pth", status=1).stderr
-    assert distance(restyle(photo(), "--key", "netG_S2T"), foreign.run(network, photo())) <= 1
+    assert distance(translate(photo(), "--key", "netG_S2T"), foreign.run(network, photo())) <= 1
 
 
 @pytest.mark.parametrize(
@@ -158,17 +162,19 @@ def test_metadata_is_checked_before_anything_is_built(network, change, said):
 def test_version_1_generator_still_opens():
     stored = ROOT / "tests/formats"
     assert records(cyca("info", stored / "generator-v1.safetensors", "--json"))[0]["architecture"]["depth"] == 1
-    assert distance(restyle(photo(), ckpt=stored / "generator-v1.safetensors"), load(stored / "generator-v1.png")) <= 1
+    assert (
+        distance(translate(photo(), ckpt=stored / "generator-v1.safetensors"), load(stored / "generator-v1.png")) <= 1
+    )
 
 
 def test_tiles_share_the_whole_images_statistics(network, monkeypatch):
     pixels = photo(512, 512) // 4
     pixels[:, 256:] += 180
     pixels[256:] += 10
-    whole = restyle(pixels)
-    assert distance(restyle(pixels, "--tile", 128), whole) <= 1
+    whole = translate(pixels)
+    assert distance(translate(pixels, "--tile", 128), whole) <= 1
     monkeypatch.setattr(translator, "CPU_BUDGET", 600_000)  # tiles by itself, and keeps maps on disk
-    assert distance(restyle(pixels), whole) <= 1
+    assert distance(translate(pixels), whole) <= 1
 
 
 def test_running_out_of_memory_retries_in_tiles(network, monkeypatch):
@@ -176,7 +182,7 @@ def test_running_out_of_memory_retries_in_tiles(network, monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(FusedOps, "realise", fail)
-    assert distance(restyle(photo(200, 300)), foreign.run(network, photo(200, 300))) <= 1
+    assert distance(translate(photo(200, 300)), foreign.run(network, photo(200, 300))) <= 1
     monkeypatch.setattr(translator.TiledOps, "realise", fail)
     assert "out of memory" in cyca("translate", "--src", "a.png", "--ckpt", "g.pth", status=1).stderr
 
@@ -196,8 +202,8 @@ def test_sensitive_generator_steps_up(network):
     network.model[-2].weight.data *= 200
     torch.save(network.state_dict(), "g.pth")
     expected = foreign.run(network, photo(64, 64))
-    assert psnr(restyle(photo(64, 64), precision=precisions(DEVICE)[0]), expected) < 45
-    assert psnr(restyle(photo(64, 64), precision="auto"), expected) >= 45
+    assert psnr(translate(photo(64, 64), precision=precisions(DEVICE)[0]), expected) < 45
+    assert psnr(translate(photo(64, 64), precision="auto"), expected) >= 45
 
 
 @given(
@@ -226,8 +232,11 @@ def test_fused_kernels_match_the_plain_ones(shape, dtype, pad, slope, adds):
 @pytest.mark.parametrize(("inputs", "outputs", "factor"), [(3, 3, 4), (1, 3, 12), (3, 1, 8), (1, 1, 4)])
 def test_fused_repainting_equals_plain(inputs, outputs, factor):
     torch.manual_seed(0)
-    x, recipes = torch.rand(2, inputs, 13, 5 * factor) * 2 - 1, torch.randn(2, 3, 5, (inputs + 2) * outputs + 2) / 5
-    recipes[..., -2:] *= 15  # beyond the table of gains
-    arguments = x, 3, recipes, torch.linspace(0, 2, 8), outputs
+    x, coefficients = (
+        torch.rand(2, inputs, 13, 5 * factor) * 2 - 1,
+        torch.randn(2, 3, 5, (inputs + 2) * outputs + 2) / 5,
+    )
+    coefficients[..., -2:] *= 15  # as far as the gains level out
+    arguments = x, 3, coefficients, torch.linspace(0, 2, 8), outputs
     fused = kernels_for(torch.device("cpu")).repaint(*arguments)
     torch.testing.assert_close(fused, plain.repaint(*arguments), atol=1e-4, rtol=0)

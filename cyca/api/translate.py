@@ -86,9 +86,9 @@ def translate(
     target, to_folder, kind = _destination(source, out, kind)
     checkpoint = _generator(ckpt, key, batch_norm, range)
 
-    def processor(example: Callable[[], np.ndarray | None], publish: Publish) -> Translating:
+    def processor(example: Callable[[], np.ndarray | None], publish: Publish, images: int = 1) -> Translating:
         return Translating(
-            Translator(checkpoint.network, ranks.device, precision, tile, example), checkpoint, kind, publish
+            Translator(checkpoint.network, ranks.device, precision, tile, example, images), checkpoint, kind, publish
         )
 
     if STANDARD_STREAM in (str(source), str(target)):
@@ -114,7 +114,7 @@ def translate(
         layout,
         jobs,
         outputs,
-        functools.partial(processor, lambda: first_readable(layout.samples)),
+        functools.partial(processor, lambda: first_readable(layout.samples), images=len(jobs)),
         "Translating",
         Batching(part, ranks, overwrite, on_record),
         carried,

@@ -9,7 +9,7 @@ from cyca.config.registry import FORMAT_OF_SUFFIX, FORMATS
 from cyca.errors import UsageError
 
 PathLike = str | os.PathLike[str]
-Precision = Literal["auto", "float32", "bfloat16", "float16", "int8"]
+Precision = Literal["auto", "float32", "bfloat16", "float16", "int16", "int8"]
 BatchNormStatistics = Literal["stored", "image"]
 Windows = Literal["auto", "always", "never"]
 

@@ -12,13 +12,14 @@ from cyca.runtime.devices import cpu_has_bfloat16, cpu_has_vnni
 
 # The promise is 45 dB. Whole frames lie up to 4 dB below the small pictures that are checked, and up to 9 dB in int8,
 # whose steps grow with a frame's rare peaks.
-REQUIRED_PSNR = {"int8": 54.0, "bfloat16": 49.0, "float16": 49.0}
+REQUIRED_PSNR = {"int8": 54.0, "int16": 49.0, "bfloat16": 49.0, "float16": 49.0}
 
 
 def precisions(device: torch.device) -> list[str]:
-    """Fastest first."""
+    """Fastest first, on most processors."""
     if device.type == "cpu":
-        return ["int8"] * cpu_has_vnni() + ["bfloat16"] * cpu_has_bfloat16() + ["float32"]
+        has_int16 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")  # elsewhere floats are as fast
+        return ["int16"] * has_int16 + ["int8"] * cpu_has_vnni() + ["bfloat16"] * cpu_has_bfloat16() + ["float32"]
     return ["float16", "float32"] if device.type == "cuda" else ["float32"]
 
 
@@ -31,7 +32,7 @@ def float_type(precision: str, device: torch.device) -> torch.dtype:
         )
     if precision == "int8":
         return torch.bfloat16 if cpu_has_bfloat16() else torch.float32
-    return getattr(torch, precision)
+    return torch.float32 if precision == "int16" else getattr(torch, precision)
 
 
 def psnr(image: Tensor, reference: Tensor) -> float:
@@ -61,7 +62,7 @@ def thumbnail(pixels: np.ndarray) -> Tensor:
 
 def suits(precision: str, pixels: np.ndarray) -> bool:
     """Rounding errors do not average out in tiny images, nor in drawings, scans and noiseless gradients."""
-    if pixels.shape[0] * pixels.shape[1] < {"int8": 128, "bfloat16": 64}.get(precision, 0) ** 2:
+    if pixels.shape[0] * pixels.shape[1] < {"int8": 128, "int16": 64, "bfloat16": 64}.get(precision, 0) ** 2:
         return False
     if precision != "int8":
         return True

@@ -48,7 +48,7 @@ class TorchPredictor(Predictor):
             raise UsageError("--precision: int8 is for generators. Choose auto, float32 or bfloat16.")
         if precision == "auto":  # small classifiers wait for their files anyway
             small = not self.card.architecture.provider.PRETRAINED and max(self.card.preprocessing.size) <= 128
-            precision = "float32" if small else next(name for name in precisions(device) if name != "int8")
+            precision = "float32" if small else next(name for name in precisions(device) if not name.startswith("int"))
         self.dtype = float_type(precision, device)
         self.model = checkpoint.network.eval()
         if any(isinstance(module, nn.BatchNorm2d) for module in self.model.modules()):

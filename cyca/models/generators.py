@@ -8,7 +8,7 @@ import torch
 from pydantic import BaseModel, Field, model_validator
 from torch import Tensor, nn
 
-from cyca.models.ops import Layer, Norm, Ops, PlainOps, recipe_size
+from cyca.models.ops import CountingOps, Layer, Norm, Ops, PlainOps, coefficient_count
 
 
 class GeneratorShape(BaseModel, frozen=True, extra="forbid"):
@@ -44,7 +44,7 @@ class Generator(nn.Module):
     multiple: int  # sides must be multiples of this
     smallest: int  # and at least this long
     values_per_pixel: int  # in memory at once, at the peak of a forward pass
-    gains_from_int8 = True
+    is_wide = True  # enough for PyTorch's convolutions in int8 or on matrix units to pay
 
     def __init__(self, shape: GeneratorShape) -> None:
         super().__init__()
@@ -58,6 +58,16 @@ class Generator(nn.Module):
 
     def layers(self) -> Iterator[Layer]:
         return (module for module in self.modules() if isinstance(module, Layer))
+
+    @functools.cached_property
+    def layer_count(self) -> int:
+        return sum(1 for _ in self.layers())
+
+    @functools.cached_property
+    def macs_per_pixel(self) -> float:
+        counting = CountingOps()
+        self.run(counting, 1.0)
+        return counting.macs
 
     def initialise(self, seed: int) -> Generator:
         """Draw the weights as CycleGAN does before training."""
@@ -136,10 +146,11 @@ class UnetGenerator(Generator):
 class LightGenerator(Generator):
     """A small network looks at the image and says, place by place, how to recolour and sharpen it.
 
-    Only that recipe is upsampled. The pixels stay where they are, so no edge can move and no pattern can appear.
+    Only those colour coefficients are upsampled. The pixels stay where they are, so no edge can move and no pattern
+    can appear.
     """
 
-    gains_from_int8, values_per_pixel = False, 24
+    is_wide, values_per_pixel = False, 24
 
     def __init__(self, shape: GeneratorShape) -> None:
         super().__init__(shape)
@@ -154,7 +165,7 @@ class LightGenerator(Generator):
         self.up: Any = nn.ModuleList(
             [layer(sixteenth + eighth, quarter, 3), layer(2 * quarter, quarter, 1, reflect=False)]
         )
-        self.head = layer(quarter, recipe_size(shape.in_channels, shape.out_channels), 1, reflect=False)
+        self.head = layer(quarter, coefficient_count(shape.in_channels, shape.out_channels), 1, reflect=False)
 
     def initialise(self, seed: int) -> Generator:
         """It starts as the identity."""

@@ -61,10 +61,23 @@ class Layer(nn.Module):
         """Three outputs leave the vector units idle. Computing 4x4 pixels at once makes them 48."""
         return self.kernel == 7 and self.outputs <= 3 and self.norm == "none"
 
-    def block_weight(self) -> Tensor:
+    def block_weight(self, rows: int = BLOCK, columns: int = BLOCK) -> Tensor:
         """For a convolution at a stride of one block, whose outputs are rows, then columns, then channels."""
-        offsets = [(y, x) for y in range(BLOCK) for x in range(BLOCK)]
-        return torch.cat([F.pad(self.weight, (x, BLOCK - 1 - x, y, BLOCK - 1 - y)) for y, x in offsets])
+        offsets = [(y, x) for y in range(rows) for x in range(columns)]
+        return torch.cat([F.pad(self.weight, (x, columns - 1 - x, y, rows - 1 - y)) for y, x in offsets])
+
+    def output_side(self, side: int) -> int:
+        return 2 * side if self.transposed else (side + 2 * self.padding - self.kernel) // self.stride + 1
+
+    def output_shape(self, shape: tuple[int, ...]) -> tuple[int, int, int, int]:
+        """Both are NHWC."""
+        return shape[0], self.output_side(shape[1]), self.output_side(shape[2]), self.outputs
+
+    def inputs_for(self, start: int, stop: int) -> tuple[int, int]:
+        """The rows or columns of the input that some of the output depend on. Those outside it are padding."""
+        if self.transposed:
+            return start // 2 + (self.padding - self.kernel + 2) // 2, (stop - 1 + self.padding) // 2 + 1
+        return start * self.stride - self.padding, (stop - 1) * self.stride - self.padding + self.kernel
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """The convolution with its zero padding. Reflection is the caller's job."""
@@ -98,11 +111,11 @@ class Ops[Map](Protocol):
     def shrink(self, image: Map, factor: int) -> Map:
         """The network's input, averaged over squares."""
 
-    def repaint(self, image: Map, recipes: Map, channels: int) -> Map:
-        """The network's input, with each pixel changed as the smaller map `recipes` says for its place."""
+    def repaint(self, image: Map, coefficients: Map, channels: int) -> Map:
+        """The network's input, with each pixel changed as a smaller map of colour `coefficients` says for its place."""
 
 
-def recipe_size(inputs: int, outputs: int) -> int:
+def coefficient_count(inputs: int, outputs: int) -> int:
     return (inputs + 2) * outputs + 2
 
 
@@ -122,10 +135,10 @@ def detail_gains(sharpening: Tensor) -> Tensor:
     return (3 * sharpening).tanh().exp() - 1
 
 
-def repainted(x: Tensor, recipes: Tensor, channels: int) -> Tensor:
+def repainted(x: Tensor, coefficients: Tensor, channels: int) -> Tensor:
     """A colour matrix, an offset, a tone curve and sharpening, for NCHW maps of one size. All zeros change nothing."""
     luma = resize_image(x, 1, x.shape[2:])
-    colours, sharpening = recipes.tensor_split([-2], 1)
+    colours, sharpening = coefficients.tensor_split([-2], 1)
     *columns, offset = colours.split(channels, 1)
     y = resize_image(x, channels, x.shape[2:]) + offset
     y = y + (detail_gains(sharpening) * details(luma)).sum(1, keepdim=True)
@@ -163,9 +176,9 @@ class PlainOps:
     def shrink(self, image: Tensor, factor: int) -> Tensor:
         return F.avg_pool2d(image, factor) if factor > 1 else image
 
-    def repaint(self, image: Tensor, recipes: Tensor, channels: int) -> Tensor:
-        recipes = F.interpolate(recipes.float().contiguous(), image.shape[2:], mode="bilinear")
-        return self.clipped(repainted(image.contiguous(), recipes, channels))
+    def repaint(self, image: Tensor, coefficients: Tensor, channels: int) -> Tensor:
+        coefficients = F.interpolate(coefficients.float().contiguous(), image.shape[2:], mode="bilinear")
+        return self.clipped(repainted(image.contiguous(), coefficients, channels))
 
     def clipped(self, x: Tensor) -> Tensor:
         return x.clamp(-1, 1)
@@ -196,3 +209,32 @@ class TrainingOps(PlainOps):
         columns = layer.convolve(x, layer.weight).permute(2, 3, 0, 1)
         normed = F.batch_norm(columns.flatten(2).flatten(0, 1), None, None, training=True, eps=EPSILON)
         return normed.view(columns.shape).permute(2, 0, 1, 3).contiguous().permute(0, 3, 1, 2)
+
+
+class CountingOps:
+    """A map is just its area, and the convolutions' multiply-adds are summed."""
+
+    macs = 0.0
+
+    def conv(self, layer: Layer, *parts: float) -> float:
+        area = parts[0] * 4 if layer.transposed else parts[0] / layer.stride**2
+        self.macs += min(area, parts[0]) * layer.weight.numel()
+        return area
+
+    def relu(self, x: float, slope: float = 0.0) -> float:
+        return x
+
+    def add(self, x: float, y: float) -> float:
+        return x
+
+    def upsample(self, x: float) -> float:
+        return 4 * x
+
+    def tanh(self, x: float) -> float:
+        return x
+
+    def shrink(self, image: float, factor: int) -> float:
+        return image / factor**2
+
+    def repaint(self, image: float, coefficients: float, channels: int) -> float:
+        return image

@@ -11,13 +11,13 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from cyca.errors import CycaError, explain, is_out_of_memory
-from cyca.translation.runtime.fused import Features, FusedOps
+from cyca.translation.runtime.features import Features
+from cyca.translation.runtime.fused import FusedOps
 
 
 def bands(height: int, rows: int) -> Iterator[tuple[int, int]]:
@@ -37,27 +37,30 @@ class TiledOps(FusedOps):
         if store is None and not measure:
             return lazy
         moments = []
-        for start, stop in bands(height, max(self.band * height // self.height, 2)):
-            rows = lazy.rows(start, stop).contiguous()
-            if measure:
-                moments.append(self.kernels.row_moments(rows))
+        for start, stop in bands(height, max(self.band * height // self.height // 2, 1) * 2):
+            rows, measured = self._band(lazy, start, stop, measure)
+            if measured is not None:
+                moments.append(measured)
             if store is not None:
                 store[:, start:stop] = rows
-        kept = lazy if store is None else replace(lazy, rows=lambda start, stop: store[:, start:stop].to(self.device))
-        return replace(kept, moments=torch.cat(moments, 1) if measure else None)
+        kept = lazy.rows if store is None else lambda start, stop: store[:, start:stop].to(self.device)
+        return Features(lazy.shape, kept, moments=torch.cat(moments, 1) if measure else None)
+
+    def add(self, x: Features, y: Features) -> Features:
+        return self._added_now(x, y)
 
     def _store(self, shape: tuple[int, ...]) -> Tensor | _OnDisk:
-        size = math.prod(shape) * self.dtype.itemsize
+        size = math.prod(shape) * self.route.dtype.itemsize
         if size + sum(tensor.nbytes for tensor in self._in_memory.values()) > self.budget:
-            return _OnDisk(shape, self.dtype)
+            return _OnDisk(shape, self.route.dtype)
         if self.device.type == "cpu" and hasattr(mmap, "MADV_HUGEPAGE"):
             # On the heap, bands would settle in the holes that these leave, and it would grow to twice the size.
             mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
             with contextlib.suppress(OSError):
                 mapping.madvise(mmap.MADV_HUGEPAGE)
-            tensor = torch.frombuffer(mapping, dtype=self.dtype).view(shape)
+            tensor = torch.frombuffer(mapping, dtype=self.route.dtype).view(shape)
         else:
-            tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
+            tensor = torch.empty(shape, dtype=self.route.dtype, device=self.device)
         self._in_memory[id(tensor)] = tensor
         return tensor
 

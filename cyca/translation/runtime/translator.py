@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cyca.config.options import MIN_TILE
-from cyca.errors import CycaError, is_out_of_memory
+from cyca.errors import CycaError, UsageError, is_out_of_memory
 from cyca.inference.precision import REQUIRED_PSNR, float_type, precisions, probe_image, psnr, suits, thumbnail
 from cyca.io.pixels import (
     FULL_RANGE,
@@ -27,7 +27,11 @@ from cyca.io.pixels import (
 from cyca.models.generators import Generator
 from cyca.runtime import memory
 from cyca.runtime.devices import keep_freed_memory
-from cyca.translation.runtime.fused import Features, FusedOps
+from cyca.translation.runtime.choice import measured_ways, usual_ways
+from cyca.translation.runtime.features import Features
+from cyca.translation.runtime.fused import FusedOps
+from cyca.translation.runtime.kernels import kernels_for, plain
+from cyca.translation.runtime.routes import Route
 from cyca.translation.runtime.tiled import TiledOps, bands
 
 log = logging.getLogger(__name__)
@@ -37,6 +41,9 @@ SHARE_OF_ROOM = 1 / 3  # for feature maps; the rest is for the images, the band 
 AUTOMATIC_TILE = {"cpu": 640, "cuda": 1536, "mps": 1024}
 CACHED_PIXELS = 2**17
 BATCH_PIXELS = {"cpu": 2**16, "cuda": 2**21, "mps": 2**19}
+# In multiply-adds. Below this a job takes plain PyTorch a few seconds, which loading kernels, transforming weights and
+# checking a precision would not win back. Each layer costs as much as `LAYER_WORK` to launch.
+WORTH_COMPILING, LAYER_WORK = 3e11, 2e7
 
 
 class Translator:
@@ -47,11 +54,16 @@ class Translator:
         precision: str = "auto",
         tile: int | None = None,
         sample: Callable[[], np.ndarray | None] = lambda: None,
+        images: float = math.inf,
     ) -> None:
-        """`sample` gives an 8-bit image of the job to check precisions on, the same one in every shard and rerun."""
-        self.sample = sample
+        """`sample` gives an 8-bit image of the job to check precisions on, and `images` is the job's size.
+
+        Both are the same in every shard and rerun, so that those take the same route.
+        """
+        self.sample, self.images = sample, images
         self.generator, self.device, self.precision, self.tile = generator, device, precision, tile
-        self._ops = functools.cache(lambda name: FusedOps(generator, device, float_type(name, device), name == "int8"))
+        self._ops = functools.cache(lambda route: FusedOps(generator, route))
+        self._route = functools.cache(self._route_for)
         self._holds = functools.cache(self._check)
         self._budget = int(min(CPU_BUDGET, memory.room() * SHARE_OF_ROOM))
         if device.type == "cuda":
@@ -59,17 +71,47 @@ class Translator:
         keep_freed_memory()
 
     def precisions_for(self, pixels: np.ndarray) -> tuple[str, ...]:
-        """The precisions that an image allows, fastest first."""
+        """The precisions that an image allows."""
         if pixels.dtype == np.uint16:
             return ("float32",)
         if self.precision != "auto":
             return (self.precision,)
-        offered = (name for name in precisions(self.device) if name != "int8" or self.generator.gains_from_int8)
-        return tuple(name for name in offered if suits(name, pixels))
+        if self._is_small_job(pixels.shape[0] * pixels.shape[1]):
+            return ("float32",)
+        return tuple(name for name in precisions(self.device) if suits(name, pixels))
 
     def choose(self, allowed: tuple[str, ...]) -> str:
-        """The first that this generator can afford."""
-        return next((name for name in allowed[:-1] if self._holds(name)), allowed[-1])
+        """The fastest that this generator can afford."""
+        if len(allowed) == 1:
+            return allowed[0]
+        ranked = (name for name, _ in self._ways if name in allowed)
+        return next(name for name in ranked if name == "float32" or self._holds(name))
+
+    @functools.cached_property
+    def _ways(self) -> list[tuple[str, bool]]:
+        """Precisions, each with whether it is compiled, fastest first."""
+        if self.device.type != "cpu":
+            return [(name, False) for name in precisions(self.device)]
+        compiles = kernels_for(self.device) is not plain
+        ways = measured_ways() if compiles and self.generator.is_wide else usual_ways()
+        return [
+            (name, own) for name, own in ways if (compiles or not own) and (self.generator.is_wide or name != "int8")
+        ]
+
+    def _is_small_job(self, area: int) -> bool:
+        work = area * self.generator.macs_per_pixel + self.generator.layer_count * LAYER_WORK
+        return self.device.type == "cpu" and self.images * work < WORTH_COMPILING
+
+    def _route_for(self, precision: str, is_small_job: bool) -> Route:
+        if precision == "int8" and not self.generator.is_wide:
+            precision = str(float_type(precision, self.device)).removeprefix("torch.")
+        if is_small_job and precision != "int16":
+            return Route(self.device, precision, plain)
+        kernels = kernels_for(self.device)
+        if precision == "int16" and kernels is plain:
+            raise UsageError("--precision: int16 needs the compiled kernels, which are not in use. Choose auto.")
+        compiled = precision == "int16" or (precision == "float32" and dict(reversed(self._ways))[precision])
+        return Route(self.device, precision, kernels, compiled)
 
     def batch_size(self, height: int, width: int, precision: str) -> int:
         area = self._padded(height) * self._padded(width)
@@ -80,7 +122,7 @@ class Translator:
     def __call__(
         self, pixels: Tensor, precision: str, levels: Range | None = None, out_levels: Range | None = None
     ) -> Tensor:
-        """Restyle an NHWC uint8 or uint16 batch. Memory that runs out leads to smaller pieces, never to resizing."""
+        """Translate an NHWC uint8 or uint16 batch. Memory that runs out leads to smaller pieces, never to resizing."""
         (count, height, width, _), itemsize = pixels.shape, float_type(precision, self.device).itemsize
         levels, out_levels = levels or FULL_RANGE[pixels.dtype], out_levels or FULL_RANGE[pixels.dtype]
         tile, budget = None, self._budget
@@ -88,9 +130,9 @@ class Translator:
             tile, budget = self._tiling(itemsize)
         while True:
             try:
-                with self._launching(precision) as ops:
+                with self._launching(precision, self._is_small_job(height * width)) as ops:
                     on_device = pixels.to(self.device, non_blocking=True)
-                    return self._restyle(ops, on_device, levels, out_levels, tile, budget)
+                    return self._translate(ops, on_device, levels, out_levels, tile, budget)
             except (RuntimeError, MemoryError, OSError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -113,7 +155,7 @@ class Translator:
         return self.tile or max(min(AUTOMATIC_TILE[self.device.type], fitting), MIN_TILE), budget
 
     @contextlib.contextmanager
-    def _launching(self, precision: str) -> Iterator[FusedOps]:
+    def _launching(self, precision: str, is_small_job: bool = False) -> Iterator[FusedOps]:
         """Triton launches on the calling thread's GPU, whichever holds the tensors. And float32 means float32."""
         on_gpu = self.device.type == "cuda"
         convolutions: Any = torch.backends.cudnn.conv if on_gpu else torch.backends.mkldnn.conv  # type: ignore[attr-defined]
@@ -123,9 +165,9 @@ class Translator:
             if precision == "float32" and convolutions.fp32_precision not in ("ieee", "none"):
                 stack.callback(setattr, convolutions, "fp32_precision", convolutions.fp32_precision)
                 convolutions.fp32_precision = "ieee"
-            yield self._ops(precision)
+            yield self._ops(self._route(precision, is_small_job))
 
-    def _restyle(
+    def _translate(
         self, ops: FusedOps, pixels: Tensor, levels: Range, out_levels: Range, tile: int | None, budget: int
     ) -> Tensor:
         count, height, width, _ = pixels.shape

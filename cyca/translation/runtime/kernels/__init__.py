@@ -8,7 +8,6 @@ import functools
 import importlib
 import logging
 import os
-import platform
 import sys
 from types import ModuleType
 
@@ -30,7 +29,7 @@ def _fused_if_working(device: torch.device) -> ModuleType:
         fused = importlib.import_module(f"{__name__}.{device.type}")
         fused.row_moments(torch.zeros(1, 1, 1, 64, device=device))
     except Exception as error:  # such as Triton without a C compiler, or Numba with too new a NumPy
-        expected = sys.platform == "linux" and (device.type == "cuda" or platform.machine() == "x86_64")
+        expected = device.type == "cpu" or sys.platform == "linux"  # PyTorch brings Triton only there
         if expected or not isinstance(error, ModuleNotFoundError):
             log.warning(
                 "Using the slower plain kernels, because the fused ones do not run here: %s. Install cyca again, or "

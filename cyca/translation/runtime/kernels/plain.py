@@ -48,14 +48,14 @@ def activate(
         out[:, -pad:] = out[:, -2 * pad - 1 : -pad - 1].flip(1)
 
 
-def repaint(x: Tensor, above: int, recipes: Tensor, places: Tensor, channels: int) -> Tensor:
-    """The light generator's output for rows of `x`, from `above` on. Each lies at its place among the `recipes`' rows.
+def repaint(x: Tensor, above: int, coefficients: Tensor, places: Tensor, channels: int) -> Tensor:
+    """The light generator's output for rows of `x`, from `above` on. Each lies at its place in the `coefficients`.
 
     `x` and the result are NCHW, since they have few channels.
     """
-    cells, below = recipes.shape[1], x.shape[2] - above - len(places)
+    cells, below = coefficients.shape[1], x.shape[2] - above - len(places)
     # Widened while there are few rows. What is left is a blend of whole rows.
-    wide = F.interpolate(recipes.permute(0, 3, 1, 2).contiguous(), (cells, x.shape[3]), mode="bilinear")
+    wide = F.interpolate(coefficients.permute(0, 3, 1, 2).contiguous(), (cells, x.shape[3]), mode="bilinear")
     blend = (1 - (places[:, None] - torch.arange(cells, device=x.device)).abs()).relu()
-    y = repainted(x, F.pad(blend, (0, 0, above, below)) @ wide, channels)
+    y = repainted(x.contiguous(), F.pad(blend, (0, 0, above, below)) @ wide, channels)
     return y[:, :, above : above + len(places)].clamp_(-1, 1)

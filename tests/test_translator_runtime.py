@@ -2,10 +2,8 @@
 
 import functools
 import importlib
-import platform
 import sys
 
-import pytest
 import torch
 from helpers import cyca, save
 
@@ -30,8 +28,7 @@ def test_the_calling_programs_precision_is_left_as_it_was(network, monkeypatch, 
     assert seen == {"ieee"} and torch.backends.mkldnn.conv.fp32_precision == "bf16"
 
 
-@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="no fused kernels here")
-def test_kernels_that_do_not_load_are_announced(network, monkeypatch):
+def test_kernels_that_do_not_load_are_announced(network, as_large_job, monkeypatch):
     save("a.png")
     importlib.import_module("cyca.translation.runtime.kernels.cpu")
     monkeypatch.setitem(sys.modules, "cyca.translation.runtime.kernels.cpu", None)
