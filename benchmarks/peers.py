@@ -24,7 +24,9 @@ def load(name: str, graph: Path, shape: tuple[int, ...] | None = None) -> Callab
     model = openvino.Core().read_model(graph)
     if shape is not None:  # its best case
         model.reshape(shape)
-    compiled = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "bf16"})
+    # It does not notice that oneDNN is held back, and would emulate bfloat16.
+    precision = "f32" if os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2" else "bf16"
+    compiled = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": precision})
     return lambda x: compiled(x)[0]
 
 
