@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from cyca.models.compiled.convolution import Convolution
 from cyca.models.compiled.launch import aligned, claims, helper, kernel, share
-from cyca.models.compiled.maps import Source, Target, Window, emit, stage
+from cyca.models.compiled.maps import Source, Target, Window, emit, fetch_part, fetch_source, stage
 from cyca.models.compiled.products import (
     ROWS,
     STRIP,
@@ -114,16 +114,20 @@ def _trimmed(strip: Tensor) -> tuple[int, int, Tensor]:
 
 
 @helper
-def _multiply(cells: _Cells, weights: Panels, own: _Scratch, size: Any, wide: int) -> None:
+def _multiply(cells: _Cells, weights: Panels, own: _Scratch, size: Any, wide: int, reads: Any, writes: Any) -> None:
     count, pitch = size[0] * size[1], len(own.products) // len(own.starts)
     for cell in range(len(own.starts)):
         row, column = divmod(min(cell, count - 1), size[1])
         own.starts[cell] = (row * cells.stride[0] * wide + column * cells.stride[1]) * cells.depth
+    groups = (count + ROWS - 1) // ROWS
     arrays = own.inputs, own.steps, weights.values, weights.steps, own.products, own.starts
     for index in range(len(cells.strips)):
         strip, channel = cells.strips[index], index * STRIP
         for row in range(0, count, ROWS):
             at = (strip[0] * wide + strip[1]) * cells.depth, 0, strip[4], channel, row * pitch + channel, row
+            share, shares = index * groups + row // ROWS, len(cells.strips) * groups
+            fetch_source(*reads, share, shares)
+            fetch_part(*writes, share, shares)
             multiply_gathered(arrays, at, (strip[2], wide * cells.depth, strip[3], pitch))
 
 
@@ -174,5 +178,7 @@ def _convolve(
             step = quantise(own.patch, -(-high * wide * cells.depth // span), span, cells.length, own.inputs, 1)
         for row in range(ROWS):
             own.steps[row] = step
-        _multiply(cells, weights, own, size, wide)
+        reads = source, window, (n, top * cells.stride[0], (left + size[1]) * cells.stride[1]), (high, wide)
+        writes = target.y, (n, top * cells.size[0], left * cells.size[1]), (size[0] * cells.size[0], size[1] * cells.size[1])
+        _multiply(cells, weights, own, size, wide, reads, writes)
         _emit_cells(cells, own, size, target, (n, top, left), index)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from numba.core import types
 
-from cyca.models.compiled.vectors import LANES, intrinsic, pointer
+from cyca.models.compiled.vectors import LANES, LINE_BYTES, intrinsic, pointer
 from cyca.runtime.threads import in_threads
 
 # Kernels allocate nothing, so they need not count references to their arrays.
@@ -21,6 +22,7 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_
 _INNER = _OPTIONS | {"no_cpython_wrapper": True}
 # Numba's cache goes by a function's name and file. It sees neither the vectors' width nor changes to what is called.
 _STAMP = f"{LANES}_{zlib.crc32(b''.join(map(Path.read_bytes, sorted(Path(__file__).parent.glob('*.py'))))):x}"
+_NUMPY_TYPES = {torch.float32: np.float32, torch.int16: np.int16}
 _TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
@@ -44,8 +46,10 @@ def kernel(function: Callable) -> Any:
 
 
 def aligned(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> np.ndarray:
-    """An empty array that starts on a cache line, which NumPy's own do not."""
-    return torch.empty(shape, dtype=dtype).numpy()
+    """An empty array that starts on a cache line. It is NumPy's, since that asks for huge pages and PyTorch does not."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + LINE_BYTES, np.uint8)
+    return np.ndarray(shape, _NUMPY_TYPES[dtype], raw, -raw.ctypes.data % LINE_BYTES)
 
 
 @intrinsic

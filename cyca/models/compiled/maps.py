@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cyca.models.compiled.launch import helper, inlined, kernel
-from cyca.models.compiled.vectors import LANES, load, load_some, maximum, store, store_some, zeros
+from cyca.models.compiled.vectors import LANES, LINE, fetch, load, load_some, maximum, store, store_some, zeros
 
 NO_MAP, NO_AFFINE = np.empty((0, 0, 0, 0), np.float32), np.empty((0, 0, 0), np.float32)
 
@@ -139,6 +139,30 @@ def stage(source: Source, window: Window, corner: Any, size: Any, out: Any, pitc
 @inlined
 def _holds(part: Part, y: int) -> bool:
     return 0 <= (y >> part.doubled) - part.top < part.x.shape[1]
+
+
+@helper
+def fetch_part(x: Any, corner: Any, size: Any, share: int, shares: int) -> None:
+    """Ask for one share of a rectangle. Asked for bit by bit during arithmetic, memory costs no time."""
+    (_, height, width, channels), (n, top, left), (rows, columns) = x.shape, corner, size
+    run = (columns * channels + LINE - 1) // LINE
+    line, last = share * rows * run // shares, (share + 1) * rows * run // shares
+    while line < last:
+        row = line // run
+        at, stop = ((n * height + top + row) * width + left) * channels - row * run * LINE, min(last, (row + 1) * run)
+        for index in range(line, stop):
+            fetch(x, at + index * LINE)
+        line = stop
+
+
+@inlined
+def fetch_source(source: Source, window: Window, corner: Any, size: Any, share: int, shares: int) -> None:
+    """One share of what `stage` will read and write."""
+    n, top, left = corner[0], corner[1] + window.top, corner[2] + window.left
+    for part in source.first, source.second:
+        if not part.doubled:
+            fetch_part(part.x, (n, top - part.top, left), size, share, shares)
+    fetch_part(source.sum, (n, top, left), size, share, shares)
 
 
 @helper

@@ -18,6 +18,7 @@ _chosen = numba.config.CPU_FEATURES  # type: ignore[attr-defined]
 _FEATURES = (codegen.get_host_cpu_features() if _chosen is None else _chosen).split(",")
 HAS_AVX2 = "+avx2" in _FEATURES
 LANES = 16 if "+avx512bw" in _FEATURES and torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+LINE_BYTES, LINE = 64, 16  # a cache line, and the floats in it
 INT32 = ir.IntType(32)
 FLOATS, INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(INT32, LANES)
 _FAST = ("contract",)
@@ -99,6 +100,16 @@ def load(typing: Any, array: Any, at: Any) -> Any:
         return read(builder, pointer(context, builder, array, *arguments), FLOATS)
 
     return _VECTOR(array, types.int64), generate
+
+
+@intrinsic
+def fetch(typing: Any, array: Any, at: Any) -> Any:
+    """Ask for an element's line to be brought to the second cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        prefetch(builder, pointer(context, builder, array, *arguments), 0, 2)
+
+    return types.void(array, types.int64), generate
 
 
 @intrinsic

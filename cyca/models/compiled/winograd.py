@@ -10,8 +10,8 @@ import torch
 from torch.nn import functional as F
 
 from cyca.models.compiled.convolution import Convolution
-from cyca.models.compiled.launch import aligned, claims, helper, kernel, share
-from cyca.models.compiled.maps import Source, Target, Window, emit, stage
+from cyca.models.compiled.launch import aligned, claims, helper, inlined, kernel, share
+from cyca.models.compiled.maps import Source, Target, Window, emit, fetch_source, stage
 from cyca.models.compiled.products import (
     ROWS,
     STRIP,
@@ -23,7 +23,7 @@ from cyca.models.compiled.products import (
     quantise,
     round_up,
 )
-from cyca.models.compiled.vectors import LANES, load, store
+from cyca.models.compiled.vectors import LANES, LINE, fetch, load, store
 from cyca.models.ops import Layer
 
 TILE, SIDE, POINTS = 6, 8, 64
@@ -115,10 +115,11 @@ def _backward(x: Any, at: int, step: int) -> None:
 
 
 @helper
-def _transform_tile(own: _Scratch, slot: int) -> None:
+def _transform_tile(own: _Scratch, slot: int, source: Source, window: Window, following: Any) -> None:
     pitch, block = len(own.tile) // POINTS, len(own.steps) // POINTS
     depth = pitch - 16
     for c in range(0, depth, LANES):
+        fetch_source(source, window, following, (SIDE, TILE), c // LANES, depth // LANES)
         for line in range(SIDE):
             _forward(own.tile, line * SIDE * pitch + c, pitch)
         for line in range(SIDE):
@@ -135,6 +136,15 @@ def _restore_tile(products: Any, at: int) -> None:
             _backward(products, c + line * STRIP, SIDE * STRIP)
         for line in range(TILE):
             _backward(products, c + line * SIDE * STRIP, STRIP)
+
+
+@inlined
+def _fetch_outputs(y: Any, n: int, top: int, left: int, channel: int) -> None:
+    _, height, width, channels = y.shape
+    for row in range(TILE):
+        for column in range(TILE):
+            for c in range(0, STRIP, LINE):
+                fetch(y, ((n * height + top + row) * width + left + column) * channels + channel + c)
 
 
 @helper
@@ -161,13 +171,15 @@ def _convolve(
         first, last = task * groups // blocks * ROWS, min((task + 1) * groups // blocks * ROWS, count * tiles)
         for index in range(first, last):
             n, tile = divmod(index, tiles)
-            stage(source, window, (n, tile // across * TILE, tile % across * TILE), (SIDE, SIDE), own.tile, pitch)
-            _transform_tile(own, index - first)
+            top, left = tile // across * TILE, tile % across * TILE
+            stage(source, window, (n, top, left), (SIDE, SIDE), own.tile, pitch)
+            _transform_tile(own, index - first, source, window, (n, top, left + SIDE))
         for channel in range(0, channels, STRIP):
             _multiply(own, weights, channel, (last - first + ROWS - 1) // ROWS)
             for index in range(first, last):
                 n, tile = divmod(index, tiles)
                 top, left, products = tile // across * TILE, tile % across * TILE, (index - first) * _TILE_PITCH
+                _fetch_outputs(target.y, n, top, left + TILE, channel)
                 _restore_tile(own.products, products)
                 size = min(TILE, height - top), min(TILE, width - left), STRIP
                 emit(

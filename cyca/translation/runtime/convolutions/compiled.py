@@ -35,16 +35,17 @@ class Compiled:
         return Features(self.layer.output_shape(parts[0].shape), rows, gain=parts[0].gain, measured=measured)
 
     def _convolve(self, parts: tuple[Features, ...], start: int, stop: int, measure: bool) -> tuple[Tensor, Tensor]:
+        from cyca.models.compiled.launch import aligned
         from cyca.models.compiled.maps import Source
 
         (first, last), x = self.layer.inputs_for(start, stop), parts[0]
         _, height, width, _ = x.shape
         first, last = max(first, 0), min(last, height)
         if len(parts) == 1 and last - first == height and (pending := _pending_sum(x)):
-            total = torch.empty(x.shape)
-            source = Source(height, width, *(_part(term, 0, height) for term in pending.terms), total.numpy())
+            total = aligned(x.shape)
+            source = Source(height, width, *(_part(term, 0, height) for term in pending.terms), total)
             result = self.convolution(source, start, stop, measure)
-            pending.settle(total)
+            pending.settle(torch.from_numpy(total))
             return result
         return self.convolution(
             Source(height, width, *(_part(one, first, last) for one in parts)), start, stop, measure
