@@ -30,7 +30,7 @@ def to_signed(pixels: Tensor, levels: Range) -> Tensor:
 
 def from_signed(x: Tensor, levels: Range, dtype: torch.dtype) -> Tensor:
     low, high = levels
-    return (x * ((high - low) / 2) + (high + low) / 2).round().to(dtype)
+    return (x * ((high - low) / 2)).add_((high + low) / 2).round_().to(dtype)
 
 
 def _luma(x: Tensor) -> Tensor:

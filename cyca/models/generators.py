@@ -60,10 +60,6 @@ class Generator(nn.Module):
         return (module for module in self.modules() if isinstance(module, Layer))
 
     @functools.cached_property
-    def layer_count(self) -> int:
-        return sum(1 for _ in self.layers())
-
-    @functools.cached_property
     def macs_per_pixel(self) -> float:
         counting = CountingOps()
         self.run(counting, 1.0)

@@ -28,7 +28,7 @@ from cyca.models.compiled.products import (
 from cyca.models.compiled.vectors import LANES, store, zeros
 from cyca.models.ops import Layer
 
-PATCH = 8, 12  # cells: a multiple of ROWS, with little overlap, and small enough for the second cache
+PATCH = 6, 24  # cells: a multiple of ROWS, with little overlap, and small enough for the second cache
 FEW_CHANNELS_CELL = 2, 5  # pixels: three channels of each fill 30 of 32 lanes
 
 

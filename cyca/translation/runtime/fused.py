@@ -31,7 +31,8 @@ class FusedOps:
 
     def conv(self, layer: Layer, *parts: Features) -> Features:
         lazy = self._backend(layer)(*parts)
-        raw = self.realise(lazy, layer.uses_image_statistics or (self._needs_bounds and layer.outputs > 3))
+        measure = layer.uses_image_statistics or (self._needs_bounds and layer.outputs > 3)
+        raw = self.realise(lazy, measure) if measure or self._is_worth_keeping(layer) else lazy
         return Features(raw.shape, raw.rows, self._affine(layer, raw, lazy.gain), moments=raw.moments)
 
     def relu(self, x: Features, slope: float = 0.0) -> Features:
@@ -82,6 +83,9 @@ class FusedOps:
 
         return Features((count, height, width, channels), rows)
 
+    def _is_worth_keeping(self, layer: Layer) -> bool:
+        return True
+
     def _band(self, lazy: Features, start: int, stop: int, measure: bool) -> tuple[Tensor, Tensor | None]:
         if measure and lazy.measured:
             return lazy.measured(start, stop)
@@ -93,11 +97,13 @@ class FusedOps:
 
     def _affine(self, layer: Layer, raw: Features, gain: Tensor | float) -> Tensor:
         """The scale and shift that turn a raw output, which is `gain` times too large, into the layer's output."""
-        scale, shift = self._fixed[layer]
-        if not layer.uses_image_statistics:
-            return torch.stack([part.expand(raw.shape[0], -1) for part in (scale / gain, shift)], 1)
-        assert raw.moments is not None
-        return self.kernels.standardising_affine(raw.moments, self._fixed[layer], EPSILON * gain**2)
+        if layer.uses_image_statistics:
+            assert raw.moments is not None
+            return self.kernels.standardising_affine(raw.moments, self._fixed[layer], EPSILON * gain**2)
+        affine = self._fixed[layer].expand(raw.shape[0], -1, -1)
+        if isinstance(gain, float) and gain == 1:
+            return affine.contiguous()
+        return torch.stack([affine[:, 0] / gain, affine[:, 1]], 1)
 
 
 @torch.no_grad()

@@ -1,7 +1,8 @@
 """`Ops` for images that do not fit in memory: the same arithmetic, a band of rows at a time.
 
 Each layer is swept over the whole image before the next one starts, so every band is normalised with the whole
-image's statistics. Maps at a quarter of the image's size or less are kept. Larger ones are computed again on demand.
+image's statistics. Maps at a quarter of the image's size or less are kept. Larger ones, and cheap ones, are computed
+again on demand.
 """
 
 import contextlib
@@ -16,8 +17,11 @@ import torch
 from torch import Tensor
 
 from cyca.errors import CycaError, explain, is_out_of_memory
+from cyca.models.ops import Layer
 from cyca.translation.runtime.features import Features
 from cyca.translation.runtime.fused import FusedOps
+
+CHEAP_PRODUCTS = 128  # a value of so few is computed again sooner than fresh memory is had for it
 
 
 def bands(height: int, rows: int) -> Iterator[tuple[int, int]]:
@@ -48,6 +52,9 @@ class TiledOps(FusedOps):
 
     def add(self, x: Features, y: Features) -> Features:
         return self._added_now(x, y)
+
+    def _is_worth_keeping(self, layer: Layer) -> bool:
+        return layer.inputs // layer.groups * layer.kernel**2 > CHEAP_PRODUCTS
 
     def _store(self, shape: tuple[int, ...]) -> Tensor | _OnDisk:
         size = math.prod(shape) * self.route.dtype.itemsize

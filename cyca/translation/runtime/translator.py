@@ -39,11 +39,13 @@ log = logging.getLogger(__name__)
 CPU_BUDGET = 2_400_000_000  # bytes of feature maps
 SHARE_OF_ROOM = 1 / 3  # for feature maps; the rest is for the images, the band at work and holes in the heap
 AUTOMATIC_TILE = {"cpu": 640, "cuda": 1536, "mps": 1024}
-CACHED_PIXELS = 2**17
+CACHED_PIXELS, LEAST_CACHED_ROWS = 2**18, 64  # with fewer rows, their halos cost more than the cache saves
 BATCH_PIXELS = {"cpu": 2**16, "cuda": 2**21, "mps": 2**19}
-# In multiply-adds. Below this a job takes plain PyTorch a few seconds, which loading kernels, transforming weights and
-# checking a precision would not win back. Each layer costs as much as `LAYER_WORK` to launch.
-WORTH_COMPILING, LAYER_WORK = 3e11, 2e7
+# In multiply-adds. Plain PyTorch does this many in the time that loading the kernels and checking a precision take.
+WORTH_COMPILING = 1e11
+WEIGHTS_AS_DEAR = 2e7  # preparing so many for the kernels takes that long again
+# What else costs as much as so many: launching a layer, and the passes over a pixel outside the convolutions.
+LAYER_WORK, PIXEL_WORK = 2e7, 5e3
 
 
 class Translator:
@@ -62,6 +64,9 @@ class Translator:
         """
         self.sample, self.images = sample, images
         self.generator, self.device, self.precision, self.tile = generator, device, precision, tile
+        weights = [layer.weight.numel() for layer in generator.layers()]
+        self._layers, self._least_work = len(weights), WORTH_COMPILING * (1 + sum(weights) / WEIGHTS_AS_DEAR)
+        self._offered = [name for name in precisions(device) if generator.is_wide or name != "int8"]
         self._ops = functools.cache(lambda route: FusedOps(generator, route))
         self._route = functools.cache(self._route_for)
         self._holds = functools.cache(self._check)
@@ -78,7 +83,7 @@ class Translator:
             return (self.precision,)
         if self._is_small_job(pixels.shape[0] * pixels.shape[1]):
             return ("float32",)
-        return tuple(name for name in precisions(self.device) if suits(name, pixels))
+        return tuple(name for name in self._offered if suits(name, pixels))
 
     def choose(self, allowed: tuple[str, ...]) -> str:
         """The fastest that this generator can afford."""
@@ -94,13 +99,11 @@ class Translator:
             return [(name, False) for name in precisions(self.device)]
         compiles = kernels_for(self.device) is not plain
         ways = measured_ways() if compiles and self.generator.is_wide else usual_ways()
-        return [
-            (name, own) for name, own in ways if (compiles or not own) and (self.generator.is_wide or name != "int8")
-        ]
+        return [(name, own) for name, own in ways if compiles or not own]
 
     def _is_small_job(self, area: int) -> bool:
-        work = area * self.generator.macs_per_pixel + self.generator.layer_count * LAYER_WORK
-        return self.device.type == "cpu" and self.images * work < WORTH_COMPILING
+        work = area * (self.generator.macs_per_pixel + PIXEL_WORK) + self._layers * LAYER_WORK
+        return self.device.type == "cpu" and self.images * work < self._least_work
 
     def _route_for(self, precision: str, is_small_job: bool) -> Route:
         if precision == "int8" and not self.generator.is_wide:
@@ -177,7 +180,7 @@ class Translator:
         y = self.generator.run(ops if tile is None else TiledOps(ops, x.shape[1], band, budget), x)
         # The light generator does most of its work here, where a few rows at a time stay in a CPU's cache.
         few = self.device.type == "cpu" and self.generator.shape.family == "light"
-        for start, stop in bands(height, min(band, max(CACHED_PIXELS // (count * width), 16)) if few else band):
+        for start, stop in bands(height, min(band, max(CACHED_PIXELS // (count * width), LEAST_CACHED_ROWS)) if few else band):
             out[:, start:stop] = from_signed(y.rows(start, stop)[:, :, :width], out_levels, pixels.dtype)
         return out
 
@@ -197,7 +200,7 @@ class Translator:
             band = pixels.view(torch.int16) if pixels.dtype == torch.uint16 else pixels
             band = band[:, start:stop] if stop <= height else band.index_select(1, ys[start:stop])
             band = band if len(xs) == width else torch.cat([band, band.index_select(2, xs[width:])], 2)
-            return with_channels(band.view(pixels.dtype).float().sub_(centre).div_(unit), first.inputs)
+            return with_channels(band.view(pixels.dtype).float().sub_(centre).mul_(1 / unit), first.inputs)
 
         return Features((count, len(ys), len(xs), first.inputs), rows, gain=span / 2 / unit)
 
