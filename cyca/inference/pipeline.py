@@ -19,7 +19,7 @@ from cyca.runtime.threads import Workers, cpu_cores
 BYTES_IN_FLIGHT = 2**28  # on each side of the network
 SHARE_IN_FLIGHT = 1 / 16  # of the memory that is left, where that is less: coding an image takes a few copies of it
 WORKING_COPIES = 3  # of an image's size, at the least, for its result and for encoding that
-WINDOW_BYTES, WINDOW_IMAGES = 2**22, 512  # how far to look for images that can share a batch
+WINDOW_BYTES, WINDOW_IMAGES = 2**23, 512  # how far to look for images that can share a batch
 SMALL_IMAGE_BYTES, SMALL_IMAGES_PER_TASK = 2**15, 32
 
 

@@ -6,25 +6,27 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cyca.data.layout import Sample
-from cyca.errors import CycaError, UsageError
+from cyca.errors import CycaError
+from cyca.inference.forward import Forward
 from cyca.inference.pipeline import Loaded, stream
-from cyca.inference.precision import float_type, precisions
 from cyca.io.images import check_levels, decode, read_input
 from cyca.io.pixels import FULL_RANGE, from_signed, to_signed, with_channels
 from cyca.models.checkpoints.format import ModelCard, ModelCheckpoint, read_card, read_onnx_metadata
-from cyca.models.folding import fold_batch_norms, store_weights_as
 from cyca.runtime.devices import keep_freed_memory
 from cyca.runtime.progress import progress
 
-BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**23, "mps": 2**21}
+BATCH_PIXELS = {"cpu": 2**20, "cuda": 2**23, "mps": 2**21}
 
 
 class Predictor:
     card: ModelCard
     device: torch.device
+
+    def expect(self, images: int) -> None:
+        """Hear the size of the job, before it starts."""
 
     def prepare(self, pixels: np.ndarray) -> np.ndarray:
         """What can be done for one image, on any thread."""
@@ -44,22 +46,11 @@ class Predictor:
 class TorchPredictor(Predictor):
     def __init__(self, checkpoint: ModelCheckpoint, device: torch.device, precision: str) -> None:
         self.card, self.device = checkpoint.card, device
-        if precision == "int8":
-            raise UsageError("--precision: int8 is for generators. Choose auto, float32 or bfloat16.")
-        if precision == "auto":  # small classifiers wait for their files anyway
-            small = not self.card.architecture.provider.PRETRAINED and max(self.card.preprocessing.size) <= 128
-            precision = "float32" if small else next(name for name in precisions(device) if not name.startswith("int"))
-        self.dtype = float_type(precision, device)
-        self.model = checkpoint.network.eval()
-        if any(isinstance(module, nn.BatchNorm2d) for module in self.model.modules()):
-            fold_batch_norms(self.model, self.model.example(1))
-        self.model.on(device)
-        store_weights_as(self.model, self.dtype)
+        self.logits = Forward(checkpoint, device, precision)
         keep_freed_memory()
 
-    def logits(self, x: Tensor) -> Tensor:
-        with torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32):
-            return self.model(x).float()
+    def expect(self, images: int) -> None:
+        self.logits.images = images
 
 
 class OnnxPredictor(Predictor):
@@ -103,6 +94,7 @@ def predictions[Outcome](
     samples: Sequence[Sample], predictor: Predictor, conclude: Callable[[Sample, np.ndarray], Outcome]
 ) -> Iterator[tuple[Sample, Outcome | CycaError]]:
     """What `conclude` makes of the model's output for each image, in order."""
+    predictor.expect(len(samples))
     with progress("Predicting", len(samples)) as advance:
         for done, outcome in enumerate(stream(samples, _Predicting(predictor, conclude)), 1):
             yield outcome

@@ -179,6 +179,10 @@ def _convolve(
         for row in range(ROWS):
             own.steps[row] = step
         reads = source, window, (n, top * cells.stride[0], (left + size[1]) * cells.stride[1]), (high, wide)
-        writes = target.y, (n, top * cells.size[0], left * cells.size[1]), (size[0] * cells.size[0], size[1] * cells.size[1])
+        writes = (
+            target.y,
+            (n, top * cells.size[0], left * cells.size[1]),
+            (size[0] * cells.size[0], size[1] * cells.size[1]),
+        )
         _multiply(cells, weights, own, size, wide, reads, writes)
         _emit_cells(cells, own, size, target, (n, top, left), index)

@@ -46,7 +46,7 @@ def kernel(function: Callable) -> Any:
 
 
 def aligned(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> np.ndarray:
-    """An empty array that starts on a cache line. It is NumPy's, since that asks for huge pages and PyTorch does not."""
+    """An empty array that starts on a cache line. NumPy asks for huge pages, where PyTorch does not."""
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + LINE_BYTES, np.uint8)
     return np.ndarray(shape, _NUMPY_TYPES[dtype], raw, -raw.ctypes.data % LINE_BYTES)

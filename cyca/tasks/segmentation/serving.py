@@ -62,6 +62,7 @@ class SegmentationServing(Serving):
         settings = [digest_of_file(ckpt), card, self.model.key, self.precision, self.windows]
         fingerprint = digest_of_bytes(json.dumps(settings).encode())
         jobs = [_mask_job(sample, fingerprint, overlay) for sample in layout.distinct]
+        predictor.expect(len(jobs))
         names = Sample(str(ckpt), "classes.txt"), "".join(f"{name}\n" for name in card["classes"]).encode()
         outputs = OutputFolder(out, [str(ckpt), *layout.paths])
         summary = write_folder(

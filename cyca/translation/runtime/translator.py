@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from cyca.config.options import MIN_TILE
-from cyca.errors import CycaError, UsageError, is_out_of_memory
+from cyca.errors import CycaError, is_out_of_memory
 from cyca.inference.precision import REQUIRED_PSNR, float_type, precisions, probe_image, psnr, suits, thumbnail
+from cyca.inference.speeds import Way, usual_ways, without_kernels
 from cyca.io.pixels import (
     FULL_RANGE,
     Range,
@@ -27,7 +28,7 @@ from cyca.io.pixels import (
 from cyca.models.generators import Generator
 from cyca.runtime import memory
 from cyca.runtime.devices import keep_freed_memory
-from cyca.translation.runtime.choice import measured_ways, usual_ways
+from cyca.translation.runtime.choice import measured_ways
 from cyca.translation.runtime.features import Features
 from cyca.translation.runtime.fused import FusedOps
 from cyca.translation.runtime.kernels import kernels_for, plain
@@ -93,13 +94,10 @@ class Translator:
         return next(name for name in ranked if name == "float32" or self._holds(name))
 
     @functools.cached_property
-    def _ways(self) -> list[tuple[str, bool]]:
-        """Precisions, each with whether it is compiled, fastest first."""
-        if self.device.type != "cpu":
-            return [(name, False) for name in precisions(self.device)]
-        compiles = kernels_for(self.device) is not plain
-        ways = measured_ways() if compiles and self.generator.is_wide else usual_ways()
-        return [(name, own) for name, own in ways if compiles or not own]
+    def _ways(self) -> list[Way]:
+        """Fastest first."""
+        compiles = self.device.type == "cpu" and kernels_for(self.device) is not plain
+        return measured_ways() if compiles and self.generator.is_wide else usual_ways(self.device, compiles)
 
     def _is_small_job(self, area: int) -> bool:
         work = area * (self.generator.macs_per_pixel + PIXEL_WORK) + self._layers * LAYER_WORK
@@ -112,8 +110,10 @@ class Translator:
             return Route(self.device, precision, plain)
         kernels = kernels_for(self.device)
         if precision == "int16" and kernels is plain:
-            raise UsageError("--precision: int16 needs the compiled kernels, which are not in use. Choose auto.")
-        compiled = precision == "int16" or (precision == "float32" and dict(reversed(self._ways))[precision])
+            raise without_kernels()
+        compiled = precision == "int16" or (
+            precision == "float32" and next(way.compiled for way in self._ways if way.precision == precision)
+        )
         return Route(self.device, precision, kernels, compiled)
 
     def batch_size(self, height: int, width: int, precision: str) -> int:
@@ -180,7 +180,9 @@ class Translator:
         y = self.generator.run(ops if tile is None else TiledOps(ops, x.shape[1], band, budget), x)
         # The light generator does most of its work here, where a few rows at a time stay in a CPU's cache.
         few = self.device.type == "cpu" and self.generator.shape.family == "light"
-        for start, stop in bands(height, min(band, max(CACHED_PIXELS // (count * width), LEAST_CACHED_ROWS)) if few else band):
+        for start, stop in bands(
+            height, min(band, max(CACHED_PIXELS // (count * width), LEAST_CACHED_ROWS)) if few else band
+        ):
             out[:, start:stop] = from_signed(y.rows(start, stop)[:, :, :width], out_levels, pixels.dtype)
         return out
 

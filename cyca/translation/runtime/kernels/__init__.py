@@ -6,35 +6,23 @@ Tensors are contiguous NHWC unless a function says otherwise, and nothing here h
 
 import functools
 import importlib
-import logging
-import os
-import sys
 from types import ModuleType
 
 import torch
 
-from cyca.errors import explain
+from cyca.inference.speeds import if_working, kernels_wanted
 from cyca.translation.runtime.kernels import plain
-
-log = logging.getLogger(__name__)
 
 
 def kernels_for(device: torch.device) -> ModuleType:
-    return plain if os.environ.get("CYCA_KERNELS") == "plain" or device.type == "mps" else _fused_if_working(device)
+    return _fused_if_working(device) if kernels_wanted(device) else plain
 
 
 @functools.cache
 def _fused_if_working(device: torch.device) -> ModuleType:
-    try:
+    def load() -> ModuleType:
         fused = importlib.import_module(f"{__name__}.{device.type}")
         fused.row_moments(torch.zeros(1, 1, 1, 64, device=device))
-    except Exception as error:  # such as Triton without a C compiler, or Numba with too new a NumPy
-        expected = device.type == "cpu" or sys.platform == "linux"  # PyTorch brings Triton only there
-        if expected or not isinstance(error, ModuleNotFoundError):
-            log.warning(
-                "Using the slower plain kernels, because the fused ones do not run here: %s. Install cyca again, or "
-                "set CYCA_KERNELS=plain to do without them.",
-                explain(error).rstrip("."),
-            )
-        return plain
-    return fused
+        return fused
+
+    return if_working(load, device) or plain
