@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from helpers import ROOT, bars, cyca, files, load, report, same_weights, save, s
 
 from cyca.data import dataset
 from cyca.engine import loaders
+from cyca.engine.loaders import Loader
 
 QUICK = 'batch_size = 16\naugmentations = ["shift", "tone", "texture"]\n'
 
@@ -68,6 +70,17 @@ def test_a_streamed_set_gives_the_same_model(monkeypatch):
     monkeypatch.setattr(dataset, "KEPT_BYTES", 1000)
     train(steps=5, out="streamed.safetensors")
     assert same_weights("m.safetensors", "streamed.safetensors")
+
+
+def test_batches_that_are_fetched_ahead_give_the_same_model(monkeypatch):
+    bars("src", 6)
+    train(steps=10)
+    threads, take = set(), Loader.take
+    monkeypatch.setattr(dataset, "KEPT_BYTES", 0), monkeypatch.setattr(Loader, "keeps_gpu_waiting", True)
+    monkeypatch.setattr(Loader, "take", lambda *given: threads.add(threading.current_thread()) or take(*given))
+    train(steps=10, out="ahead.safetensors")
+    assert same_weights("m.safetensors", "ahead.safetensors")
+    assert [thread for thread in threads if thread.is_alive()] == [threading.current_thread()] != list(threads)
 
 
 def test_16_bit_files_keep_their_range():

@@ -81,6 +81,10 @@ class Dataset:
     def __len__(self) -> int:
         return len(self._rows)
 
+    @property
+    def is_kept(self) -> bool:
+        return self._kept is not None
+
     def _keep(self, first: int, parts: list[Tensor]) -> None:
         if first == 0 and sum(part[0].nbytes for part in parts) * len(self.samples) <= KEPT_BYTES:
             self._kept = [part.new_empty(len(self.samples), *part.shape[1:]) for part in parts]

@@ -66,6 +66,11 @@ class Loader:
     def __len__(self) -> int:
         return len(self.members)
 
+    @property
+    def keeps_gpu_waiting(self) -> bool:
+        """Whether `take` decodes files, while the cores have nothing else to do. It then depends on positions alone."""
+        return self.device.type == "cuda" and not self.images.is_kept and not isinstance(self, CachedLoader)
+
     def sample(self, most: int) -> Tensor:
         """Random positions, with every class among them where the images have labels."""
         if len(self) <= most:

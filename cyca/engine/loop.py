@@ -1,8 +1,10 @@
 """The one training loop: schedule, logging, saving and resuming."""
 
+import contextlib
+import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,15 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cyca.engine.method import Losses, Method
+from cyca.engine.cuda_graphs import EAGER_STEPS
+from cyca.engine.method import Batch, Losses, Method
 from cyca.engine.state import Position, load_state, save_state
 from cyca.engine.stepper import Stepper
 from cyca.errors import CycaError, is_out_of_memory
 from cyca.runtime.devices import keep_freed_memory, seed_rngs
 from cyca.runtime.distributed import Ranks
 from cyca.runtime.progress import progress as progress_bar
+from cyca.runtime.threads import Workers
 
 STEPS_PER_RECORD = 25
+STEPS_AHEAD = 4  # a batch of frames is too small to give every core a file
 SECONDS_BETWEEN_SAVES = 10.0
 
 
@@ -71,9 +76,12 @@ def train(method: Method, stage: LoopSpec) -> Position:
     stepper, recorder = Stepper(method, ranks, stage.mixed), _Recorder(stage, position)
     started, pause = time.monotonic() - position.seconds, _seconds_between_saves(method)
     saved, total = position.seconds, budget.steps or math.ceil(budget.seconds or 0)
-    with progress_bar(f"Training ({stage.name})", total, int(budget.used(position) * total)) as advance:
+    with (
+        progress_bar(f"Training ({stage.name})", total, int(budget.used(position) * total)) as advance,
+        contextlib.closing(_batches(method, stage, position.step)) as batches,
+    ):
         while budget.used(position) < 1:
-            recorder.add(_take_step(stepper, stage, position))
+            recorder.add(_take_step(stepper, stage, position, batches))
             position.step += 1
             position.seconds = _synchronise(method, ranks, time.monotonic() - started)
             position.finished = budget.used(position) >= 1
@@ -90,19 +98,31 @@ def train(method: Method, stage: LoopSpec) -> Position:
     return position
 
 
-def _take_step(stepper: Stepper, stage: LoopSpec, position: Position) -> Losses:
+def _batches(method: Method, stage: LoopSpec, first: int) -> Generator[Batch]:
+    """One for each step. They are the same whether or not they are fetched ahead."""
+
+    def fetch(step: int) -> Batch:
+        random = torch.Generator().manual_seed(seed_of(stage.seed, stage.name, step))
+        return method.fetch(
+            lambda weights, count: stage.ranks.share(torch.multinomial(weights, count, True, generator=random))
+        )
+
+    steps = itertools.count(first)
+    # Reading may restyle images on the GPU, which must not happen while a step is watched or recorded.
+    yield from map(fetch, itertools.islice(steps, EAGER_STEPS + 1) if method.fetches_ahead else steps)
+    with Workers(STEPS_AHEAD) as pool:
+        yield from pool.map(fetch, steps, buffersize=STEPS_AHEAD)
+
+
+def _take_step(stepper: Stepper, stage: LoopSpec, position: Position, batches: Iterator[Batch]) -> Losses:
     method, ranks, used = stepper.method, stage.ranks, stage.budget.used(position)
-    random = torch.Generator().manual_seed(seed_of(stage.seed, stage.name, position.step))
-
-    def draw(weights: Tensor, count: int) -> Tensor:
-        return ranks.share(torch.multinomial(weights, count, replacement=True, generator=random))
-
-    seed_rngs(ranks.device, random.initial_seed())  # alike on all ranks, which must decide alike
+    seed = seed_of(stage.seed, stage.name, position.step)
+    seed_rngs(ranks.device, seed)  # alike on all ranks, which must decide alike
     method.prepare(position.step, used)
-    seed_rngs(ranks.device, random.initial_seed() + 1 + ranks.rank)
+    seed_rngs(ranks.device, seed + 1 + ranks.rank)
     _set_rates(method, method.rate_at(stage.budget.used(position, since_origin=True)))
     try:
-        return stepper.step(method.fetch(draw), used)
+        return stepper.step(next(batches), used)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise

@@ -35,6 +35,7 @@ class Method(nn.Module):
 
     Settings: ClassVar[type[BaseModel]]  # what --config may set, for a method that a recipe names
     optimisers: list[Optimizer]
+    fetches_ahead = False  # on other threads, for which `fetch` must depend on its draws alone
 
     def __init__(self) -> None:
         super().__init__()

@@ -105,6 +105,7 @@ class Adda(Method):
     def __init__(self, model: TaskModel, source: Loader, target: Loader, settings: Adversarial) -> None:
         super().__init__()
         self.model, self.source, self.target, self.settings = model, source, target, settings
+        self.fetches_ahead = source.keeps_gpu_waiting or target.keeps_gpu_waiting
         self.view = source.training_view
         features, logits, _ = source.read(model, torch.arange(1))
         self.discriminator = DomainDiscriminator(self._shown(features, logits).shape[1], settings, source.device)

@@ -44,6 +44,7 @@ class MeanTeacher(Method):
     def __init__(self, model: TaskModel, source: Loader, target: Loader, settings: MeanTeacherSettings) -> None:
         super().__init__()
         self.model, self.source, self.target, self.settings = model, source, target, settings
+        self.fetches_ahead = source.keeps_gpu_waiting or target.keeps_gpu_waiting
         classes = source.read(model, torch.arange(1))[1].shape[1]
         self.discriminator = DomainDiscriminator(classes, settings, source.device)
         for name in "frequencies", "first_frequencies", "bias":

@@ -52,6 +52,7 @@ class SelfTraining(Method):
     def __init__(self, model: TaskModel, source: Loader, target: Loader, settings: SelfTrainingSettings) -> None:
         super().__init__()
         self.model, self.source, self.target, self.settings = model, source, target, settings
+        self.fetches_ahead = source.keeps_gpu_waiting or target.keeps_gpu_waiting
         features, logits, _ = source.read(model, torch.arange(1))
         self.discriminator = DomainDiscriminator(features.shape[1], settings, source.device)
         self.ema = Ema(model, settings.average_decay)

@@ -24,6 +24,7 @@ class Supervised(Method):
     def __init__(self, model: TaskModel, source: Loader, settings: Supervision) -> None:
         super().__init__()
         self.model, self.source, self.settings = model, source, settings
+        self.fetches_ahead = source.keeps_gpu_waiting
         self.ema = Ema(model, settings.average_decay)
         self.optimisers = [
             adam(model_groups(model, settings.learning_rate, settings.encoder_share), settings.weight_decay)
