@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import gc
 import json
 import os
+import weakref
 from pathlib import Path
 
 import fake_gpu
@@ -151,6 +153,23 @@ def test_a_step_that_cannot_be_recorded_is_never_half_recorded(monkeypatch):
     assert "CYCA_CUDA_GRAPHS=0" in on("cuda", command, 1, then=fail_to_record).stderr
     job = Job(command, functools.partial(prepare, "cuda", fail_to_record), {"CYCA_CUDA_GRAPHS": "0"})
     assert job.wait() == 0
+
+
+def record_one_at_a_time():
+    graphs = weakref.WeakSet()
+
+    def record(work, stream):
+        assert not graphs
+        work(), print("recorded")
+        graphs.add(replay := lambda: None)
+        return replay
+
+    gc.disable()
+    cuda_graphs.record = record
+
+
+def test_a_graph_is_freed_before_the_next_is_recorded():
+    assert on("cuda", COMMANDS["adapt"], then=record_one_at_a_time).stdout.count("recorded") == 2
 
 
 def note_draws():

@@ -13,38 +13,43 @@ from cyca.errors import CycaError, explain
 log = logging.getLogger(__name__)
 EAGER_STEPS = 3  # let cuDNN choose its kernels and the optimisers make their state before recording
 SWITCH = "CYCA_CUDA_GRAPHS"
+Step = Callable[[Batch], Losses]
 
 
 class Graphed:
-    """A failed recording leaves the RNG and the allocator unusable. So it is only tried on a step that never waits."""
+    """A failed recording leaves the RNG and the allocator unusable. So it is only tried on a step that never waits.
 
-    def __init__(self, step: Callable[[Batch], Losses]) -> None:
-        self.step, self.stream = step, torch.cuda.Stream()
+    It does not keep the step, whose owner keeps it. That cycle would leave the graph and its memory to the garbage
+    collector, and a graph that is freed while another is being recorded ruins the recording.
+    """
+
+    def __init__(self) -> None:
+        self.stream = torch.cuda.Stream()
         self.records, self.steps = os.environ.get(SWITCH) != "0", 0
         self.inputs: Batch = {}
         self.losses: Losses = {}
         self.replay: Callable[[], None] | None = None
 
-    def __call__(self, batch: Batch) -> Losses:
+    def __call__(self, step: Step, batch: Batch) -> Losses:
         if not self.records:
-            return self.step(batch)
+            return step(batch)
         self.steps += 1
         self.inputs = self.inputs or {name: torch.empty_like(one, device="cuda") for name, one in batch.items()}
         for name, tensor in batch.items():
             self.inputs[name].copy_(tensor if tensor.is_cuda else tensor.pin_memory(), non_blocking=True)
         if self.steps <= EAGER_STEPS:
-            return self._rehearse()
-        self.replay = self.replay or self._record()
+            return self._rehearse(step)
+        self.replay = self.replay or self._record(step)
         self.replay()
         return self.losses
 
-    def _rehearse(self) -> Losses:
+    def _rehearse(self, step: Step) -> Losses:
         """On the stream that will record, as autograd ties each parameter to the stream that first used it."""
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream), warnings.catch_warnings(record=True, action="always") as caught:
             torch.cuda.set_sync_debug_mode("warn" if self.steps == EAGER_STEPS else "default")
             try:
-                losses = self.step(self.inputs)
+                losses = step(self.inputs)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         torch.cuda.synchronize()
@@ -53,9 +58,9 @@ class Graphed:
             self.records = False
         return losses
 
-    def _record(self) -> Callable[[], None]:
+    def _record(self, step: Step) -> Callable[[], None]:
         try:
-            return record(lambda: self.losses.update(self.step(self.inputs)), self.stream)
+            return record(lambda: self.losses.update(step(self.inputs)), self.stream)
         except RuntimeError as error:
             raise CycaError(
                 f"This step cannot be recorded as a CUDA graph ({explain(error)}). Run the same command with "

@@ -20,7 +20,7 @@ class Stepper:
     def __init__(self, method: Method, ranks: Ranks, mixed: bool) -> None:
         self.method, self.ranks, self.device, self.mixed = method, ranks, ranks.device, mixed
         self._progress = torch.zeros((), device=self.device)
-        self._step = Graphed(self._run) if self.device.type == "cuda" and ranks.count == 1 else self._run
+        self._graphed = Graphed() if self.device.type == "cuda" and ranks.count == 1 else None
         self._part, self._parts = 0, int(self.device.type == "cpu")  # on a GPU, the first batch shows how many
         scaled = mixed and mixed_type(self.device) == torch.float16
         self._scales = {one: self._progress + FIRST_SCALE for one in method.optimisers if scaled}
@@ -58,7 +58,7 @@ class Stepper:
         if not self._parts:
             with mixed_precision(self.device, self.mixed):
                 self._parts = max(self.ranks.gather(parts_that_fit(self.method, batch, self._progress)))
-        return self._step(batch)
+        return self._graphed(self._run, batch) if self._graphed else self._run(batch)
 
     def _run(self, batch: Batch) -> Losses:
         found = []
