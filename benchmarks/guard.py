@@ -23,7 +23,8 @@ from cyca.config.load import checked
 from cyca.config.registry import ADAPT_RECIPES, MODEL_RECIPES
 from cyca.data.dataset import Dataset
 from cyca.data.selection import select
-from cyca.engine.loaders import CachedLoader, Loader
+from cyca.engine.cached_loader import CachedLoader
+from cyca.engine.loaders import Loader
 from cyca.engine.loop import Budget, LoopSpec, seed_of, train
 from cyca.engine.objective import confusion_matrix
 from cyca.methods.head_fitting import refit_head
@@ -85,7 +86,7 @@ def unlabelled(loader: Loader, shape: str, seed: int) -> tuple[Loader, torch.Ten
     (x, truth), target, none = loader.images.take(rows), copy.copy(loader), torch.full([len(rows)], -1)
     target.images, target.members, target._weights = Dataset.holding(x, none), torch.arange(len(rows)), {}
     if isinstance(loader, CachedLoader):
-        target._stores = [loader._stores[0][rows], none]
+        target._held = [loader._held[0][rows], none]
     return target, truth
 
 

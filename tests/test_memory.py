@@ -14,7 +14,7 @@ from helpers import ROOT, cyca, distance, files, load, photo, save, write
 from jobs import Job
 
 from cyca.errors import is_out_of_memory
-from cyca.runtime import memory
+from cyca.runtime import cgroups, memory
 from cyca.tasks.segmentation.serving import Segmenting
 from cyca.translation.runtime import translator
 
@@ -34,8 +34,8 @@ def in_cgroup(monkeypatch, mebibytes, version=2):
     write(f"groups/{folder}/job/memory.{limit}", str((1000 + mebibytes) * MIB))
     write(f"groups/{folder}/job/memory.{usage}", str(1024 * MIB))
     write(f"groups/{folder}/job/memory.stat", f"{total}inactive_file {20 * MIB}\n{total}active_file {4 * MIB}\n")
-    monkeypatch.setattr(memory, "PROC", Path("proc"))
-    monkeypatch.setattr(memory, "CGROUPS", Path("groups"))
+    monkeypatch.setattr(cgroups, "PROC", Path("proc"))
+    monkeypatch.setattr(cgroups, "CGROUPS", Path("groups"))
 
 
 @pytest.mark.parametrize("version", [1, 2])

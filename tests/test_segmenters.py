@@ -30,7 +30,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from cyca.data import dataset
-from cyca.engine import loaders
+from cyca.engine import cached_loader
 from cyca.models.base import Preprocessing
 from cyca.models.checkpoints.format import load_own_model
 from cyca.tasks.segmentation import windows
@@ -192,10 +192,12 @@ def test_a_set_that_does_not_fit_is_read_again_and_cached_in_parts(monkeypatch):
     monkeypatch.setattr(dataset, "KEPT_BYTES", 0)
     train()
     assert same_weights("m.safetensors", "kept.safetensors")
-    monkeypatch.setattr(loaders, "CACHE_BYTES", 2**17), monkeypatch.setattr(loaders, "STEPS_PER_FILLING", 2)
-    offered, turn_to = [], loaders.CachedLoader.turn_to
+    monkeypatch.setattr(cached_loader, "CACHE_BYTES", 2**17), monkeypatch.setattr(cached_loader, "STEPS_PER_FILLING", 2)
+    offered, turn_to = [], cached_loader.CachedLoader.turn_to
     monkeypatch.setattr(
-        loaders.CachedLoader, "turn_to", lambda loader, step: (turn_to(loader, step), offered.append(loader.members))
+        cached_loader.CachedLoader,
+        "turn_to",
+        lambda loader, step: (turn_to(loader, step), offered.append(loader.members)),
     )
     train(out="parts.safetensors", steps=6, config=QUICK + "trained_gmacs = 0")
     assert max(map(len, offered)) < 12 and len(torch.cat(offered).unique()) > len(offered[0])

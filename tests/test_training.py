@@ -16,7 +16,7 @@ import torch
 from helpers import ROOT, bars, cyca, files, load, report, same_weights, save, snapshot, weights, write
 
 from cyca.data import dataset
-from cyca.engine import loaders
+from cyca.engine import cached_loader
 from cyca.engine.loaders import Loader
 
 QUICK = 'batch_size = 16\naugmentations = ["shift", "tone", "texture"]\n'
@@ -227,8 +227,8 @@ def test_backbone_from_a_local_file_is_partly_frozen(monkeypatch, room):
     bars("src", 12, side=80)
     start = timm.create_model("resnet18").state_dict()
     safetensors.torch.save_file(start, "r.safetensors")
-    monkeypatch.setattr(loaders, "CACHE_BYTES", room)
-    monkeypatch.setattr(loaders, "STEPS_PER_FILLING", 2)
+    monkeypatch.setattr(cached_loader, "CACHE_BYTES", room)
+    monkeypatch.setattr(cached_loader, "STEPS_PER_FILLING", 2)
     train("--arch", "resnet18", "--weights", "r.safetensors", steps=4, config=QUICK + "trained_gmacs = 0.15")
     end = weights("m.safetensors")
     assert all(

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from cyca.data.dataset import Dataset, as_unit
 from cyca.data.transforms import augment
+from cyca.engine.feature_store import FeatureStore
 from cyca.engine.loaders import Loader, View
 from cyca.engine.loop import Budget, LoopSpec, seed_of, train
 from cyca.methods.supervised import Supervised, Supervision
@@ -28,9 +29,8 @@ RETRIED_PAIRS, RETRIED_IMAGES = 3, 24  # images of each class
 APART = 0.7  # the separation from which two classes count as told apart
 LEAST_KEPT, LEAST_KEPT_BY_FLIPS = 0.62, 0.7  # of that separation, for a transform to pass
 
-type Trial = Callable[
-    [str], Tensor
-]  # for a transform and each two classes, the fraction of their separation that is kept
+# For some transforms and each two classes, the fraction of their separation that is kept.
+type Trial = Callable[[Sequence[str]], Tensor]
 
 
 class _OneTransformEach(Loader):
@@ -84,23 +84,29 @@ def safe_transforms(
     present = images.classes_of(order[:held])
     judged = order[:held][torch.isin(present, present[:MOST_CLASSES])]
     count = min(max(4 * len(present[:MOST_CLASSES].unique()), 64), 160) if pretrained else 600
-    features = functools.partial(_features, probe.eval(), loader)
+    features = functools.partial(_features, FeatureStore(probe.eval()), loader)
     if seconds is not None:
         some = as_unit(images.take(judged[:LEAST_PER_CLASS])[0]).to(loader.device)
-        each = seconds_of(lambda: features(some)) / len(some)
+        with torch.no_grad(), mixed_precision(loader.device):
+            each = seconds_of(lambda: probe.read(some)[0]) / len(some)
         count = min(count, int((deadline - time.monotonic()) / each / (len(transforms) + 1)))
         count = max(count, LEAST_PER_CLASS * len(present[:MOST_CLASSES].unique()))
         if time.monotonic() + 2 * count * each > deadline:
             return []
+    passes = _judge(functools.partial(_trial, images, features, loader.device), images, judged, count)
+    # A backbone is dear to run, and transforms that are harmless all at once are harmless one by one.
+    if pretrained and seconds is None and passes(transforms):
+        return list(transforms)
     timely = itertools.takewhile(lambda _: time.monotonic() < deadline, transforms)
-    return _passing(timely, functools.partial(_trial, images, features, loader.device), images, judged, count)
+    found = {transform: passes([transform]) for transform in timely}
+    return [] if None in found.values() else [transform for transform, safe in found.items() if safe]
 
 
 @torch.no_grad()
-def _features(probe: TaskModel, loader: Loader, views: Tensor) -> Tensor:
+def _features(store: FeatureStore, loader: Loader, views: Tensor) -> Tensor:
     with mixed_precision(loader.device):
         return torch.cat(
-            [probe.trained_forward(probe.frozen_forward(part))[0].float() for part in views.split(loader.chunk)]
+            [store.model.trained_forward(store.frozen_forward(part))[0].float() for part in views.split(loader.chunk)]
         )
 
 
@@ -109,31 +115,34 @@ def _trial(images: Dataset, features: Callable[[Tensor], Tensor], device: torch.
     clean = features(x := as_unit(x))
     before = _separation(clean, clean, labels)
 
-    def kept(transform: str) -> Tensor:
-        changed = x.flip(3) if transform == "flip" else augment(x, [transform], always=True)[0]
+    def kept(transforms: Sequence[str]) -> Tensor:
+        others = [transform for transform in transforms if transform != "flip"]
+        changed = augment(x.flip(3) if "flip" in transforms else x, others, always=True)[0]
         return torch.where(before > APART, _separation(features(changed), clean, labels) / before, torch.inf).cpu()
 
     return kept
 
 
-def _passing(
-    transforms: Iterable[str], trial: Callable[[Tensor], Trial], images: Dataset, judged: Tensor, count: int
-) -> list[str]:
-    """Each transform is tried on the first `count` of the `judged` images."""
-    first, classes, safe = trial(judged[:count]), images.classes_of(judged[:count]).unique(), []
-    for transform in transforms:
-        kept, least = first(transform), LEAST_KEPT_BY_FLIPS if transform == "flip" else LEAST_KEPT
-        if kept.isinf().all():  # too few images, or too hard a task, to tell
-            return []
+def _judge(
+    trial: Callable[[Tensor], Trial], images: Dataset, judged: Tensor, count: int
+) -> Callable[[Sequence[str]], bool | None]:
+    """Tries transforms together on the first `count` of the `judged` images. None is for too few images to tell."""
+    first, classes = trial(judged[:count]), images.classes_of(judged[:count]).unique()
+
+    def passes(transforms: Sequence[str]) -> bool | None:
+        kept, least = first(transforms), LEAST_KEPT_BY_FLIPS if "flip" in transforms else LEAST_KEPT
+        if kept.isinf().all():
+            return None
         # Among hundreds of pairs with a few images each, some fail by chance. The worst are tried again on more.
         if kept.min() < least and count < min(RETRIED_IMAGES * len(classes), len(judged)):
             worst = kept.flatten().topk(RETRIED_PAIRS, largest=False).indices
             suspects = classes[torch.cat([worst // len(classes), worst % len(classes)])]
             theirs = judged[torch.isin(images.classes_of(judged), suspects)]
-            again = trial(theirs[: RETRIED_IMAGES * len(suspects.unique())])(transform)
+            again = trial(theirs[: RETRIED_IMAGES * len(suspects.unique())])(transforms)
             kept = kept if again.isinf().all() else again
-        safe += [transform] * bool(kept.min() >= least)
-    return safe
+        return bool(kept.min() >= least)
+
+    return passes
 
 
 def _separation(features: Tensor, clean: Tensor, labels: Tensor) -> Tensor:

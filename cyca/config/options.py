@@ -14,6 +14,7 @@ BatchNormStatistics = Literal["stored", "image"]
 Windows = Literal["auto", "always", "never"]
 
 STANDARD_STREAM = "-"
+STORE_VARIABLE, STORE_GIB = "CYCA_FEATURES_GIB", 4
 RENDEZVOUS_VARIABLE = "CYCA_RENDEZVOUS"  # where the workers of --devices meet
 MAX_DEVICES = 64
 MAX_PIXELS = 250_000_000
@@ -88,3 +89,10 @@ def refuse_unused(what: str, **options: object) -> None:
     for name, value in options.items():
         if value not in (None, "auto", (), []):
             raise UsageError(f"--{name.replace('_', '-')} has no effect on {what}. Drop it.")
+
+
+def parse_store_size(text: str | None) -> float:
+    """The feature store's limit, in bytes."""
+    if not re.fullmatch(r"\d+([.,]\d+)?", text := (text or "").strip() or str(STORE_GIB)):
+        raise UsageError(f"{STORE_VARIABLE} is {text!r}. Set it to a number of GiB, or to 0 for no feature store.")
+    return float(text.replace(",", ".")) * 2**30

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cyca.data.dataset import Dataset, as_unit
-from cyca.engine.loaders import STEPS_PER_FILLING
+from cyca.engine.cached_loader import STEPS_PER_FILLING
 from cyca.engine.loop import seed_of
 from cyca.io.pixels import resize_labels
 from cyca.models.small import Size

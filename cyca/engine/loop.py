@@ -26,6 +26,9 @@ from cyca.runtime.threads import Workers
 STEPS_PER_RECORD = 25
 STEPS_AHEAD = 4  # a batch of frames is too small to give every core a file
 SECONDS_BETWEEN_SAVES = 10.0
+SCORINGS = 20  # in a whole budget
+LEAST_RISE = 0.005  # of the score, over the second half of the steps so far
+COOLING = 0.3  # of the steps so far, over which the learning rate then falls to zero
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Budget:
     def used(self, position: Position, since_origin: bool = False) -> float:
         """With both steps and seconds, whichever runs out first counts."""
         spans = (
-            (position.origin_step * since_origin, position.step, self.steps),
+            (position.origin_step * since_origin, position.step + position.skipped, self.steps),
             (position.origin_seconds * since_origin, position.seconds, self.seconds),
         )
         return max((now - start) / (end - start) if now < end else 1.0 for start, now, end in spans if end is not None)
@@ -55,6 +58,7 @@ class LoopSpec:
     state: Path | None = None
     record: Callable[[dict[str, Any]], None] = lambda line: None
     saved: Callable[[Position], None] = lambda position: None  # on the first rank, after each save
+    score: Callable[[Method], float] | None = None  # from 0 to 1; training ends early if it stops rising
 
 
 def seed_of(*parts: int | str) -> int:
@@ -82,13 +86,13 @@ def train(method: Method, stage: LoopSpec) -> Position:
     ):
         while budget.used(position) < 1:
             recorder.add(_take_step(stepper, stage, position, batches))
-            position.step += 1
+            _count_step(method, stage, position)
             position.seconds = _synchronise(method, ranks, time.monotonic() - started)
             position.finished = budget.used(position) >= 1
             due = position.finished or position.seconds - saved >= pause
             if due or position.step % STEPS_PER_RECORD == 0:
                 recorder.flush()
-                advance(int(budget.used(position) * total))
+            advance(int(budget.used(position) * total))
             if due and stage.state:
                 _check_weights(method, stage, position)
                 if ranks.is_main:
@@ -130,6 +134,17 @@ def _take_step(stepper: Stepper, stage: LoopSpec, position: Position, batches: I
             f"Out of memory at step {position.step + 1} of the {stage.name} stage. Free some memory and run "
             "the command again, or lower batch_size in --config."
         ) from None
+
+
+def _count_step(method: Method, stage: LoopSpec, position: Position) -> None:
+    position.step, position.skipped = position.step + 1, position.skipped + position.pace - 1
+    steps, score, scores = stage.budget.steps, stage.score, position.scores
+    if score is None or steps is None or position.pace > 1 or position.step % max(steps // SCORINGS, 1):
+        return
+    scores.append(stage.ranks.on_leader(lambda: score(method)))
+    half = len(scores) // 2
+    if half > 1 and max(scores[half:]) < max(scores[:half]) + LEAST_RISE:
+        position.pace = max(round((steps - position.step) / (COOLING * position.step)), 1)
 
 
 def _synchronise(method: Method, ranks: Ranks, seconds: float) -> float:

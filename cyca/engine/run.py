@@ -85,6 +85,11 @@ class Run(contextlib.ExitStack):
         importlib.import_module("torch._dynamo")  # the first optimiser would, for seconds. That is start-up, not work.
         self._clock += time.monotonic() - before
 
+    @property
+    def has_state(self) -> bool:
+        """Whether some stage has trained already."""
+        return any(self.folder.glob("state-*.safetensors"))
+
     def seconds_left(self, spent: float | None = None) -> float | None:
         if self.budget.seconds is None:
             return None

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
@@ -27,6 +27,10 @@ class Position:
     # Where the learning rate's schedule began. A finished stage that is extended starts a new one.
     origin_step: int = 0
     origin_seconds: float = 0.0
+    # Once the scores stop rising, each step counts for `pace` steps of the budget, so the schedule soon ends.
+    scores: list[float] = field(default_factory=list)
+    pace: int = 1
+    skipped: int = 0
 
 
 def _changing(method: Method) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from cyca.data.dataset import turn_in_class
 from cyca.engine.loaders import Loader, balancing_weights
+from cyca.engine.objective import confusion_matrix, mean_recall
 from cyca.models.base import TaskModel
 from cyca.selection.neighbours import cohesion, mutual_neighbours, smoothed
 
@@ -17,6 +18,7 @@ AXES = 384  # principal components, which bound the cost of a wide backbone
 RIDGE = 3e-4  # of the features' mean square norm
 SHARPNESS = 10.0  # turns cosines into logits
 MOST_SOURCE, MOST_TARGET = 20_000, 8192
+MOST_VALIDATED, FOLDS = 2000, 5
 MOST_NEIGHBOURS, FULL_SAY = 5, 15  # with so many images of each class, the target counts as much as the source
 UNEVEN, EVEN_RAMP = 0.65, 0.2  # the perplexity of the pseudo-labels, as a fraction of the classes
 
@@ -95,3 +97,16 @@ def refit_head(model: TaskModel, source: Loader, target: Loader | None = None) -
             (head.weight, head.bias), fit_head(features, labels, unlabelled, logits.shape[1]), strict=True
         ):
             parameter.copy_(fitted)
+
+
+@torch.no_grad()
+def cross_validated_recall(model: TaskModel, source: Loader) -> float:
+    """The mean over the classes, of heads that were fitted without the images that they are scored on."""
+    features, logits, labels = source.read(model, source.sample(MOST_VALIDATED))
+    folds, predicted = turn_in_class(labels.cpu()).to(labels.device) % FOLDS, torch.empty_like(labels)
+    for fold in folds.unique():
+        if (held := folds == fold).all() or not features.isfinite().all():
+            return 0.0
+        head = fit_head(features[~held], labels[~held], features[:0], logits.shape[1])
+        predicted[held] = F.linear(features[held], *head).argmax(1)
+    return mean_recall(confusion_matrix(labels, predicted, logits.shape[1]))

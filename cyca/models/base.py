@@ -136,6 +136,16 @@ class TaskModel(nn.Module):
     def frozen_forward(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def stem(self, x: Tensor) -> Tensor:
+        """`frozen_forward` is `after_stem(stem(x))`. The stem is the part that fine-tuning leaves alone too."""
+        return self.frozen_forward(x)
+
+    def after_stem(self, x: Tensor) -> Tensor:
+        return x
+
+    def stem_modules(self) -> list[nn.Module]:
+        return self._frozen
+
     def trained_forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 

@@ -10,9 +10,12 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
+from cyca.config.profiles import Profile
 from cyca.errors import CycaError
 from cyca.models.attention import fast_attention
 from cyca.models.base import Preprocessing, TaskModel, trace_work
+
+AFTER_STEM_MACS = 1e9 * Profile.trained_gmacs  # so that a model and its fine-tuned form have the same stem
 
 
 class _Reached(Exception):
@@ -29,6 +32,7 @@ class Classifier(TaskModel):
     def __init__(self, network: nn.Module, preprocessing: Preprocessing) -> None:
         super().__init__(network, preprocessing)
         self._cut: str | None = None
+        self._stem: tuple[str | None, list[nn.Module]] = None, []  # an earlier cut, and the modules before it
         self._head = ""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -50,7 +54,14 @@ class Classifier(TaskModel):
         return self.network.get_submodule(self._head)
 
     def freeze(self, trained_macs: float) -> None:
-        x, head = self.example(2), self.head
+        if trained_macs < AFTER_STEM_MACS and self._cut is None:
+            self._freeze(AFTER_STEM_MACS)
+        if self._cut and not self._stem[0]:
+            self._stem = self._cut, self._frozen
+        self._freeze(trained_macs)
+
+    def _freeze(self, trained_macs: float) -> None:
+        x, head, first = self.example(2), self.head, self._cut
         *order, (_, total) = trace_work(self.network, x[:1])
         if total <= trained_macs:
             return
@@ -70,7 +81,7 @@ class Classifier(TaskModel):
                             parameter.requires_grad_(False)
                     self.frozen_macs = done
                     return
-        self._cut = None
+        self._cut = first
 
     def _gives(self, x: Tensor, expected: Tensor) -> bool:
         """False where something, such as a skip connection, goes around the cut."""
@@ -82,17 +93,34 @@ class Classifier(TaskModel):
             return False
 
     def frozen_forward(self, x: Tensor) -> Tensor:
-        if self._cut is None:
+        return x if self._cut is None else self._up_to(self._cut, lambda: self(x))
+
+    def stem(self, x: Tensor) -> Tensor:
+        return self._up_to(self._stem[0], lambda: self(x)) if self._stem[0] else self.frozen_forward(x)
+
+    def after_stem(self, x: Tensor) -> Tensor:
+        if (start := self._stem[0]) is None or (end := self._cut) is None or start == end:
             return x
+        return self._up_to(end, lambda: self._from(start, x))
+
+    def stem_modules(self) -> list[nn.Module]:
+        return self._stem[1] or self._frozen
+
+    def _up_to(self, cut: str, run: Callable[[], object]) -> Tensor:
         reached = []
 
         def stop(module: nn.Module, inputs: tuple) -> None:
             reached.append(inputs[0])
             raise _Reached
 
-        with _before(self.network.get_submodule(self._cut), stop), contextlib.suppress(_Reached), torch.no_grad():
-            self(x)
+        with _before(self.network.get_submodule(cut), stop), contextlib.suppress(_Reached), torch.no_grad():
+            run()
         return reached[0]
+
+    def _from(self, cut: str, x: Tensor) -> tuple[Tensor, Tensor]:
+        # One blank image takes the frozen layers' route, and `x` replaces it at the cut.
+        with _before(self.network.get_submodule(cut), lambda _, inputs: (x, *inputs[1:])):
+            return self.read(self.mean.expand(1, -1, *self.preprocessing.size))
 
     def read(self, x: Tensor) -> tuple[Tensor, Tensor]:
         features: list[Tensor] = []
@@ -105,6 +133,4 @@ class Classifier(TaskModel):
             return self.read(x)
         if self._cut == self._head:
             return x.flatten(1), self.head(x).float()
-        # One blank image takes the frozen layers' route, and `x` replaces it at the cut.
-        with _before(self.network.get_submodule(self._cut), lambda _, inputs: (x, *inputs[1:])):
-            return self.read(self.mean.expand(1, -1, *self.preprocessing.size))
+        return self._from(self._cut, x)

@@ -6,19 +6,25 @@ from cyca.methods.supervised import Supervised
 from cyca.recipes.plain import CLASSIFIER_EPOCHS, FINE_TUNING, FROM_NOTHING, SEGMENTER_EPOCHS, for_segmenter, training
 from cyca.stages.augment_setup import AugmentRecipe
 from cyca.stages.base import Recipe
-from cyca.stages.conclude import Select
+from cyca.stages.conclude import Score, Select
 from cyca.stages.fit import Adapt, FitHead, KeepSourceModel, Train, TrainSourceModel
 from cyca.stages.generators import FindRegions, TrainGenerators, TrainLabeler
 from cyca.stages.label_target import LabelTarget, gains_from_default_backbone
 from cyca.stages.model_run import Recipes
-from cyca.stages.prepare import Prepare
+from cyca.stages.prepare import HoldOut, Prepare, TryHead
 from cyca.tasks.training import Defaults
 from cyca.translation.setup import GeneratorDefaults
 
 CLASSIFIER = Defaults(FROM_NOTHING | {"ascent_share": 0.125}, FINE_TUNING)
 SEGMENTER = for_segmenter(1200, 600, {})
 TRAIN: Recipes = {
-    "classifier": training(Train(Supervised, CLASSIFIER, augments=True, least_epochs=CLASSIFIER_EPOCHS)),
+    "classifier": Recipe(
+        HoldOut(),
+        TryHead(),
+        Prepare(),
+        Train(Supervised, CLASSIFIER, augments=True, least_epochs=CLASSIFIER_EPOCHS),
+        Score(),
+    ),
     "segmenter": training(Train(Supervised, SEGMENTER, augments=True, least_epochs=SEGMENTER_EPOCHS)),
 }
 

@@ -17,6 +17,7 @@ from torch import Tensor, distributed
 from cyca.config.options import RENDEZVOUS_VARIABLE, Shard
 from cyca.errors import CycaError, LostRank, UsageError, explain
 from cyca.runtime.devices import choose_device, name_of
+from cyca.runtime.threads import cpu_cores
 
 log = logging.getLogger(__name__)
 # A rank that dies is noticed at once. These are for a machine that falls silent.
@@ -41,6 +42,8 @@ class Ranks:
             device = torch.device("cuda", local)
         if device.type == "cuda":
             torch.cuda.set_device(device)
+        if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > cpu_cores():
+            torch.set_num_threads(cpu_cores())
         if count > 1:
             _waiting_group("nccl" if device.type == "cuda" else "gloo", count)
         if rank := distributed.get_rank() if count > 1 else 0:

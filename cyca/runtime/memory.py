@@ -1,16 +1,14 @@
 """How much more memory this process may take. Past a cgroup's limit it is killed, so it must ask beforehand."""
 
-import contextlib
 import ctypes
 import math
-import re
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
+from cyca.runtime import cgroups
+from cyca.runtime.cgroups import number
 from cyca.runtime.threads import local_processes
 
-PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 WORTH_ASKING = 2**25  # bytes; reading the limits takes longer than filling less
 
 
@@ -21,11 +19,11 @@ def room() -> float:
     import resource
 
     own = [
-        limit - 1024 * _number(PROC / "self/status", used)
+        limit - 1024 * number(cgroups.PROC / "self/status", used)
         for kind, used in ((resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize"))
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
     ]
-    shared = min([1024 * _number(PROC / "meminfo", "MemAvailable") or math.inf, *_cgroup_rooms()])
+    shared = min([1024 * number(cgroups.PROC / "meminfo", "MemAvailable") or math.inf, *_cgroup_rooms()])
     return max(min([*own, shared / local_processes()]), 0)
 
 
@@ -45,21 +43,8 @@ def release() -> None:
 
 def _cgroup_rooms() -> Iterator[float]:
     """Of its group and those above it, in either version. Cached files do not count, as the kernel drops them."""
-    for controllers, group in re.findall(r"^\d+:(|[^:\n]*memory[^:\n]*):/(.*)$", _text(PROC / "self/cgroup"), re.M):
-        limit, usage, total = ("limit_in_bytes", "usage_in_bytes", "total_") if controllers else ("max", "current", "")
-        for level in Path(group), *Path(group).parents:
-            folder = CGROUPS / controllers / level
-            if most := _number(folder / f"memory.{limit}"):
-                cached = sum(_number(folder / "memory.stat", f"{total}{age}_file") for age in ("active", "inactive"))
-                yield most - _number(folder / f"memory.{usage}") + cached
-
-
-def _number(file: Path, name: str = "") -> int:
-    match = re.search(rf"^{name}[:\s]*(\d+)", _text(file), re.M)
-    return int(match[1]) if match else 0
-
-
-def _text(file: Path) -> str:
-    with contextlib.suppress(OSError):
-        return file.read_text(errors="replace")
-    return ""
+    for folder, version in cgroups.groups("memory"):
+        limit, usage, total = ("limit_in_bytes", "usage_in_bytes", "total_") if version == 1 else ("max", "current", "")
+        if most := number(folder / f"memory.{limit}"):
+            cached = sum(number(folder / "memory.stat", f"{total}{age}_file") for age in ("active", "inactive"))
+            yield most - number(folder / f"memory.{usage}") + cached

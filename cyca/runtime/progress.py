@@ -7,13 +7,26 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from cyca.runtime.crowding import mind_other_processes
+
 log = logging.getLogger(__name__)
 SECONDS_BETWEEN_LINES = 15
 
 
 @contextlib.contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """Yield a function that takes how many of `total` are now done."""
+    """Yield a function that takes how many of `total` are now done. Long work calls it, so it minds the cores too."""
+    with _shown(label, total, done) as show:
+
+        def advance(count: int) -> None:
+            mind_other_processes()
+            show(count)
+
+        yield advance
+
+
+@contextlib.contextmanager
+def _shown(label: str, total: int, done: int) -> Iterator[Callable[[int], None]]:
     if not log.isEnabledFor(logging.INFO) or not sys.stderr.isatty():
         yield _lines(label, total, done)
         return

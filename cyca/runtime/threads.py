@@ -3,11 +3,14 @@
 import ctypes
 import functools
 import itertools
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
+
+from cyca.runtime import cgroups
 
 _SOFT_PAUSE = 1  # omp_pause_soft, which keeps the number of threads
 
@@ -18,8 +21,20 @@ def local_processes() -> int:
 
 
 def cpu_cores() -> int:
-    """This process's share of them."""
-    return max((os.process_cpu_count() or 1) // local_processes(), 1)
+    """This process's share of those that its affinity and its container's quota allow."""
+    return max(int(min(os.process_cpu_count() or 1, _quota())) // local_processes(), 1)
+
+
+@functools.cache
+def _quota() -> float:
+    """In cores. More threads would use it up early in each period, and then all stand still."""
+    found = [math.inf]
+    for folder, version in cgroups.groups("cpu"):
+        names = ["cpu.max"] if version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        match " ".join(cgroups.text(folder / name) for name in names).split():
+            case [quota, period] if quota.isdigit():
+                found.append(round(int(quota) / int(period)))
+    return min(found)
 
 
 @functools.cache

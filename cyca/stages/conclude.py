@@ -32,8 +32,8 @@ class Score(Stage[ModelContext]):
         summary, score, sections = _summary(context), objective.score, [page.curves(run.history())]
         loader = Loader(held_out, model, objective, ())
         verdict = "There were too few images to hold any out, so the model has no score."
+        loader = context.cached([loader])[0] if len(loader) else loader
         if context.fine_tunes:
-            loader = context.cached([loader])[0] if len(loader) else loader
             blended = keep_best_blend(model, context.models["source"], loader)
             summary["change_kept"], summary[f"held_out_{score}_before"] = blended
         if len(held_out):

@@ -1,17 +1,20 @@
 """Stages that train a classifier or a segmenter."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
 
 from cyca.engine.loaders import Loader
 from cyca.engine.loop import seed_of, train
-from cyca.engine.method import snapshot
+from cyca.engine.method import Method, snapshot
 from cyca.engine.objective import skill
 from cyca.errors import CycaError
 from cyca.methods.head_fitting import refit_head
+from cyca.methods.supervised import Supervised
+from cyca.runtime.devices import seed_rngs
 from cyca.stages.base import DONE, Stage
 from cyca.stages.model_run import ModelContext
 from cyca.tasks.training import Defaults
@@ -47,10 +50,14 @@ class Fit(Stage[ModelContext]):
         keys = (key for table in self.tables for key in context.request.config.keys_of(table))
         return {key for key in keys if key.rpartition(".")[2] not in idle}
 
+    def score(self, context: ModelContext) -> Callable[[Method], float] | None:
+        """To end early by."""
+        return None
+
     def fit(self, context: ModelContext, *loaders: Loader) -> None:
         """Leave the model with the result."""
         settings = self.settings(context).within(context.request.config.seconds, context.run.schedule.forward_seconds)
-        loop = context.loop_of(self)
+        loop = replace(context.loop_of(self), score=self.score(context))
         torch.manual_seed(seed_of(loop.seed, loop.name))
         method = self.method(context.model, *loaders, settings)
         context.steps += train(method, loop).step
@@ -66,6 +73,27 @@ class Train(Fit):
     name = "source"
     tables: ClassVar[tuple[str, ...]] = "source", "method"
     fraction = 1.0
+
+    def score(self, context: ModelContext) -> Callable[[Method], float] | None:
+        """The mean probability of the true class, on fixed strong views.
+
+        It goes on rising for as long as a model grows more robust, well after accuracy on clean images has levelled
+        off. Training images count too, since a small set has few others. A stated budget is always used up.
+        """
+        if context.request.has_budget or self.fraction < 1 or self.method is not Supervised:
+            return None
+        held_out = context.loaders([context.held_out], context.transforms) if len(context.held_out) else []
+        loaders = [context.source, *(context.cached(held_out) if held_out else [])]
+
+        def measure(method: Method) -> float:
+            model, most = method.ema.network if method.ema else context.model, context.training.most_checked
+            seed_rngs(context.source.device, seed_of(context.general.seed, "score"))  # each step seeds itself anew
+            passes = [one for loader in loaders for one in loader.passes(model, loader.sample(most), "strong")]
+            return (
+                torch.cat([context.objective.each_loss(logits, y) for _, logits, y in passes]).neg().exp().mean().item()
+            )
+
+        return measure
 
     def run(self, context: ModelContext) -> None:
         is_new = not context.request.model.ckpt

@@ -10,7 +10,8 @@ from cyca.data.dataset import Dataset, ToUnit
 from cyca.data.layout import Sample
 from cyca.data.transforms import TRANSFORMS
 from cyca.data.unlabelled import Unlabelled
-from cyca.engine.loaders import Loader, cached
+from cyca.engine.cached_loader import cached
+from cyca.engine.loaders import Loader
 from cyca.engine.request import Request
 from cyca.engine.run import Run
 from cyca.engine.schedule import UNLIMITED, Schedule, make_schedule

@@ -1,5 +1,6 @@
 """Stages that ready the data."""
 
+import logging
 from dataclasses import dataclass
 
 import torch
@@ -8,10 +9,13 @@ from cyca.augmentation.transform_check import checked_transforms
 from cyca.data.dataset import Dataset, turn_in_class
 from cyca.data.labels import original_of
 from cyca.engine.loop import seed_of
+from cyca.methods.head_fitting import MOST_VALIDATED, cross_validated_recall
 from cyca.stages.base import Stage
 from cyca.stages.fit import Fit
 from cyca.stages.model_run import ModelContext
 
+log = logging.getLogger(__name__)
+ENOUGH_RECALL = 0.9
 ONE_IN = 20  # of each class is held out
 ONE_IN_FEW, FEW_HELD_OUT = 5, 200  # fine-tuning needs evidence even from a handful of images
 
@@ -25,6 +29,30 @@ class HoldOut(Stage[ModelContext]):
         most = context.run.schedule.scored_images or context.training.most_held_out
         parts = hold_out(context.source_images, context.general.seed, most, context.fine_tunes)
         context.source_images, context.held_out = parts
+
+
+class TryHead(Stage[ModelContext]):
+    """Freeze the whole backbone, if a head alone leaves next to nothing for fine-tuning to gain."""
+
+    name = "try head"
+
+    def applies(self, context: ModelContext) -> bool:
+        request, model = context.request, context.model
+        stated = request.config.method or request.config.source or request.model.ckpt
+        stated = stated or context.general.model_fields_set & {"trained_gmacs", "augmentations"}
+        return not stated and context.training.head_starts_fitted(model) and not model.trains_head_alone
+
+    def run(self, context: ModelContext) -> None:
+        def measure() -> float:
+            if context.run.has_state or context.request.has_budget:  # fine-tuning has begun, or is asked for
+                return 0.0
+            torch.manual_seed(seed_of(context.general.seed, self.name))
+            images = context.source_images.part(context.source_images.spread(MOST_VALIDATED))
+            return cross_validated_recall(context.model, context.cached(context.loaders([images], ()))[0])
+
+        if (recall := context.run.once("recall of head", measure)) >= ENOUGH_RECALL:
+            log.info("A head alone gets %.1f%% right in cross-validation, so the backbone stays frozen.", 100 * recall)
+            context.model.freeze(0)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

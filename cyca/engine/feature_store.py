@@ -1,0 +1,119 @@
+"""The output of frozen layers, kept on disk for every later stage and command.
+
+An entry is named by the layers' weights and by the very pixels that went in, so it can never be stale. The store only
+saves time: whatever cannot be read or written is worked out again.
+"""
+
+import contextlib
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from cyca.config.options import STORE_VARIABLE, parse_store_size
+from cyca.errors import CycaError
+from cyca.io.cache import cache_folder
+from cyca.io.files import write_whole
+from cyca.models.base import TaskModel
+
+OF_FREE_DISK = 0.25  # at most
+CLEARED_AT_ONCE = 0.1  # of the limit, so that the folder is seldom listed
+CHECKSUM_BYTES = 8
+
+
+class FeatureStore:
+    def __init__(self, model: TaskModel) -> None:
+        self.model, self.limit = model, parse_store_size(os.environ.get(STORE_VARIABLE))
+        self.root: Path | None = None
+        if self.limit and model.frozen_macs:
+            with contextlib.suppress(OSError):
+                (root := cache_folder() / "features").mkdir(0o700, exist_ok=True)
+                self.root = root
+        self._backbone = self._digest_of_stem() if self.root else ""
+        self._room, self._written = 0.0, 0
+
+    def _digest_of_stem(self) -> str:
+        model, modules = self.model, self.model.stem_modules()
+        shapes = [(type(one).__qualname__, one.extra_repr()) for one in modules]
+        digest = hashlib.sha256(repr([shapes, model.preprocessing, model.mean.device.type, torch.__version__]).encode())
+        for module in modules:
+            for tensor in *module.parameters(recurse=False), *module.buffers(recurse=False):
+                digest.update(_bytes_of(tensor))
+        return digest.hexdigest()
+
+    def _file_of(self, image: Tensor) -> Path:
+        assert self.root is not None
+        digest = hashlib.sha256(
+            repr([self._backbone, image.shape, torch.is_autocast_enabled(image.device.type)]).encode()
+        )
+        digest.update(_bytes_of(image))
+        return self.root / digest.hexdigest()[:40]
+
+    def find(self, x: Tensor) -> list[Tensor | None]:
+        """The stem's output for each of a batch of images in 0..1, where it is stored."""
+        return [_read(self._file_of(image)) if self.root else None for image in x]
+
+    def frozen_forward(self, x: Tensor) -> Tensor:
+        """As the model's, rounded to bfloat16 whether or not it was stored."""
+        if not self.model.frozen_macs:
+            return x
+        found = self.find(x)
+        if missing := [index for index, one in enumerate(found) if one is None]:
+            for index, output in zip(missing, self.model.stem(x[missing]).bfloat16(), strict=True):
+                found[index] = output
+                self._write(x[index], output)
+        return self.after_stem(found)
+
+    def after_stem(self, found: list[Tensor | None]) -> Tensor:
+        device = self.model.mean.device
+        x = torch.stack([one.to(device) for one in found if one is not None])
+        x = x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+        return self.model.after_stem(x if torch.is_autocast_enabled(device.type) else x.float())
+
+    def _write(self, image: Tensor, output: Tensor) -> None:
+        """A set that is larger than the store stops adding to it, since it would only push out its own start."""
+        if self.root is None or self._written + output.nbytes > self.limit * (1 - CLEARED_AT_ONCE):
+            return
+        data = safetensors.torch.save({"output": output.cpu().contiguous()})
+        self._written += len(data)
+        with contextlib.suppress(OSError, CycaError):
+            if self._room < len(data):
+                self._room = self._make_room(self.root)
+            if self._room >= len(data):
+                write_whole(self._file_of(image), data + _checksum(data), durable=False)
+                self._room -= len(data) + CHECKSUM_BYTES
+
+    def _make_room(self, root: Path) -> float:
+        """Remove the entries that were used longest ago."""
+        entries = sorted((one.stat().st_mtime, one.stat().st_size, one.path) for one in os.scandir(root))
+        used = sum(size for _, size, _ in entries)
+        self.limit = min(self.limit, OF_FREE_DISK * (shutil.disk_usage(root).free + used))
+        for _, size, path in entries:
+            if used <= self.limit * (1 - CLEARED_AT_ONCE):
+                break
+            Path(path).unlink(missing_ok=True)
+            used -= size
+        return self.limit * CLEARED_AT_ONCE
+
+
+def _read(file: Path) -> Tensor | None:
+    with contextlib.suppress(OSError):
+        data = file.read_bytes()
+        if (
+            _checksum(data[:-CHECKSUM_BYTES]) == data[-CHECKSUM_BYTES:]
+        ):  # entries are not synced, so a crash can tear one
+            os.utime(file)
+            return safetensors.torch.load(data[:-CHECKSUM_BYTES])["output"]
+    return None
+
+
+def _checksum(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:CHECKSUM_BYTES]
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
