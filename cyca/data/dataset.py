@@ -109,7 +109,7 @@ class Dataset:
         x = torch.cat(
             [self.to_unit(torch.from_numpy(np.stack([pixels for _, pixels in group]))) for group in groups.values()]
         )
-        x = (x * 255).round_().byte() if self.levels is None else x.half()
+        x = as_stored(x, self.levels)
         return [x[positions.argsort()], self._labels_at(rows, x)], []
 
     def _labels_at(self, rows: Sequence[int], x: Tensor) -> Tensor:
@@ -143,6 +143,10 @@ class Dataset:
         """Up to `count` random images, taken from the classes in turn, so that rare ones are all there."""
         order = torch.randperm(len(self), generator=random)
         return order[turn_in_class(self.classes_of(order)).argsort(stable=True)[:count]]
+
+
+def as_stored(x: Tensor, levels: tuple[int, int] | None) -> Tensor:
+    return (x * 255).round_().byte() if levels is None else x.half()
 
 
 def as_unit(stored: Tensor) -> Tensor:

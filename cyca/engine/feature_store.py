@@ -28,11 +28,7 @@ CHECKSUM_BYTES = 8
 class FeatureStore:
     def __init__(self, model: TaskModel) -> None:
         self.model, self.limit = model, parse_store_size(os.environ.get(STORE_VARIABLE))
-        self.root: Path | None = None
-        if self.limit and model.frozen_macs:
-            with contextlib.suppress(OSError):
-                (root := cache_folder() / "features").mkdir(0o700, exist_ok=True)
-                self.root = root
+        self.root = _folder() if self.limit and model.frozen_macs else None
         self._backbone = self._digest_of_stem() if self.root else ""
         self._room, self._written = 0.0, 0
 
@@ -98,6 +94,20 @@ class FeatureStore:
             Path(path).unlink(missing_ok=True)
             used -= size
         return self.limit * CLEARED_AT_ONCE
+
+
+def _folder() -> Path | None:
+    with contextlib.suppress(OSError):
+        (folder := cache_folder() / "features").mkdir(0o700, exist_ok=True)
+        return folder
+    return None
+
+
+def holds_features() -> bool:
+    if parse_store_size(os.environ.get(STORE_VARIABLE)) and (folder := _folder()):
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            return any(entries)
+    return False
 
 
 def _read(file: Path) -> Tensor | None:

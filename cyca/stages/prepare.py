@@ -38,8 +38,8 @@ class TryHead(Stage[ModelContext]):
 
     def applies(self, context: ModelContext) -> bool:
         request, model = context.request, context.model
-        stated = request.config.method or request.config.source or request.model.ckpt
-        stated = stated or context.general.model_fields_set & {"trained_gmacs", "augmentations"}
+        config, general = request.config, context.general.model_fields_set & {"trained_gmacs", "augmentations"}
+        stated = config.method or config.source or general or request.model.ckpt
         return not stated and context.training.head_starts_fitted(model) and not model.trains_head_alone
 
     def run(self, context: ModelContext) -> None:

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from cyca.config.options import Shard, refuse_unused
+from cyca.config.profiles import PROFILES
 from cyca.data.labels import class_indices, labelled_samples
 from cyca.data.layout import Layout, Sample
+from cyca.engine.feature_store import holds_features
 from cyca.errors import CycaError, UsageError
 from cyca.inference.folders import Batching, Summary
 from cyca.inference.onnx_graphs import Graph, bare_graph, image_graph
@@ -21,7 +23,10 @@ from cyca.models.checkpoints.format import ModelCheckpoint
 from cyca.runtime.distributed import Ranks
 from cyca.tasks.classification import TASK
 from cyca.tasks.classification.loading import load_classifier, load_for_scoring
+from cyca.tasks.classification.recalling import Recalling
 from cyca.tasks.serving import Serving
+
+LEAST_RECALLED = 32  # images; fewer take less time than finding the stem does
 
 
 class ClassificationServing(Serving):
@@ -61,12 +66,18 @@ class ClassificationServing(Serving):
         refuse_unused("a classifier", ignore=ignore, windows=None if self.model.is_onnx else self.windows)
         samples = labelled_samples(layout)
         checkpoint, used = (None, []) if self.model.is_onnx else load_for_scoring(self.model, samples)
-        predictor = self.predictor() if checkpoint is None else self.predictor_of(checkpoint)
+        predictor = self.predictor() if checkpoint is None else self._scorer(checkpoint, len(samples))
         left_out = {sample.path for sample in used}
         samples = [sample for sample in samples if sample.path not in left_out]
         truths = dict(zip(samples, class_indices(samples, predictor.card.classes), strict=True))
         scores = self.score(samples, predictor, lambda sample, p: ((truths[sample], p.argmax()), 1), shard, ranks)
         return scores | {"left_out": len(used)} if scores and used else scores
+
+    def _scorer(self, checkpoint: ModelCheckpoint, images: int) -> Predictor:
+        worth_it = images >= LEAST_RECALLED and checkpoint.card.architecture.provider.PRETRAINED
+        if worth_it and self.precision == "auto" and PROFILES[self.device.type].caches_features and holds_features():
+            return Recalling(checkpoint, self.predictor_of)
+        return self.predictor_of(checkpoint)
 
     def graph(self, checkpoint: ModelCheckpoint, bare: bool) -> Graph:
         model, card, (height, width) = checkpoint.network.eval(), checkpoint.card, checkpoint.card.preprocessing.size
