@@ -1,8 +1,10 @@
 """`cyca demo`: every step on images that it draws itself."""
 
+import json
 import logging
 import shlex
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from cyca.api.adapt import adapt
@@ -19,7 +21,7 @@ from cyca.io.files import as_path, write_whole
 from cyca.runtime.distributed import Ranks
 
 log = logging.getLogger(__name__)
-STEPS = {"train": 300, "adapt": 500, "translator": 300}
+STEPS = {"train": 150, "adapt": 250, "translator": 160}
 
 
 def demo(out: PathLike = "cyca-demo", *, device: str = "auto", overwrite: bool = False) -> dict[str, Any]:
@@ -41,17 +43,17 @@ def demo(out: PathLike = "cyca-demo", *, device: str = "auto", overwrite: bool =
     log.info("Drawing clean signs with labels, and weathered ones without, in %s.", folder / "pictures")
     clean, weathered, test = draw_domains(folder / "pictures")
     model, adapted, exported = (folder / name for name in ("model.safetensors", "adapted.safetensors", "adapted.onnx"))
-    run("train model", train_model, src=clean, out=model, steps=STEPS["train"])
+    checked = run("train model", train_model, src=clean, out=model, steps=STEPS["train"])["augmentations"]
+    signs = _config(folder / "signs.toml", f"augmentations = {json.dumps(checked)}  # as `train model` checked them")
     before = run("eval", evaluate, ckpt=model, src=test)["accuracy"]
     log.info("Accuracy on weathered signs before adapting: %.1f%%", 100 * before)
-    summary = run("adapt", adapt, src=clean, tgt=weathered, ckpt=model, out=adapted, steps=STEPS["adapt"])
+    summary = run("adapt", adapt, src=clean, tgt=weathered, ckpt=model, out=adapted, steps=STEPS["adapt"], config=signs)
     run("export", export, ckpt=adapted, out=exported)
     after = run("eval", evaluate, ckpt=exported, src=test)["accuracy"]
     log.info("Accuracy on weathered signs after adapting: %.1f%%\n", 100 * after)
     day, evening = draw_streets(folder / "pictures")
     generators, restyled, samples = (folder / name for name in ("day-to-evening", "day-as-evening", "samples"))
-    if not (config := folder / "offline.toml").exists():
-        write_whole(config, b"regions = 0  # needs no download\ncrop = 96\n")
+    streets = _config(folder / "offline.toml", "regions = 0  # needs no download\ncrop = 96")
     run(
         "train translator",
         train_translator,
@@ -59,10 +61,10 @@ def demo(out: PathLike = "cyca-demo", *, device: str = "auto", overwrite: bool =
         tgt=evening,
         out=generators,
         steps=STEPS["translator"],
-        config=config,
+        config=streets,
     )
     run("translate", translate, src=day, ckpt=generators / "g_st.safetensors", out=restyled)
-    run("augment", augment, src=clean, ckpt=model, out=samples, copies=1)
+    run("augment", augment, src=clean, ckpt=model, out=samples, copies=1, config=signs)
     return {
         "accuracy_before": before,
         "accuracy_after": after,
@@ -72,3 +74,10 @@ def demo(out: PathLike = "cyca-demo", *, device: str = "auto", overwrite: bool =
         "report": summary["report"],
         "commands": commands,
     }
+
+
+def _config(file: Path, text: str) -> Path:
+    """One that is there already may have been edited, and is kept."""
+    if not file.exists():
+        write_whole(file, f"{text}\n".encode())
+    return file
