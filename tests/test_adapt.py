@@ -34,25 +34,30 @@ def accuracy(ckpt, src):
     return report("eval", "--ckpt", ckpt, "--src", src)["accuracy"]
 
 
-@pytest.mark.parametrize(("seed", "counts"), [(0, [40] * 6), (1, [90, 10, 0, 0, 0, 0]), (2, [60, 30, 15, 8, 4, 3])])
-def test_mild_shift_never_costs_a_point(signs, seed, counts):
+def noisy_signs(signs, folder, counts, noise, seed):
     random = np.random.default_rng(seed)
     for name, count in zip(sorted(path.name for path in (signs / "clean").iterdir()), counts, strict=True):
         for index in range(count):
-            noisy = draw_sign(name, False, random) * 0.5 + random.normal(70, 22, (32, 32, 1))
-            save(f"tgt/{name}/{index}.png", noisy.clip(0, 255).astype(np.uint8))
-    summary = adapt(signs, "tgt", "--seed", seed)
+            noisy = draw_sign(name, False, random) * 0.5 + random.normal(70, noise, (32, 32, 1))
+            save(f"{folder}/{name}/{index}.png", noisy.clip(0, 255).astype(np.uint8))
+    return folder
+
+
+@pytest.mark.parametrize(("seed", "counts"), [(0, [40] * 6), (1, [90, 10, 0, 0, 0, 0]), (2, [60, 30, 15, 8, 4, 3])])
+def test_mild_shift_never_costs_a_point(signs, seed, counts):
+    summary = adapt(signs, noisy_signs(signs, "tgt", counts, 22, seed), "--seed", seed)
     assert accuracy("a.safetensors", "tgt") >= accuracy(signs / "m.safetensors", "tgt") - 0.01
     assert sum(summary["shares_before"].values()) == pytest.approx(1, abs=0.01) and len(summary["shares_after"]) == 6
 
 
 def test_a_real_shift_is_closed_and_the_adapted_model_is_chosen(signs):
-    summary = adapt(signs, signs / "weathered", steps=300)
-    before, after = (accuracy(ckpt, signs / "weathered-test") for ckpt in (signs / "m.safetensors", "a.safetensors"))
+    tgt, test = (noisy_signs(signs, folder, [40] * 6, 28, seed) for seed, folder in enumerate(["tgt", "test"]))
+    summary = adapt(signs, tgt)
+    before, after = (accuracy(ckpt, test) for ckpt in (signs / "m.safetensors", "a.safetensors"))
     assert summary["chosen"] == "adapted" and after > before + 0.1
 
 
-@pytest.mark.parametrize(("recipe", "rate"), [("default", 2.0), ("adda", 0.1)])
+@pytest.mark.parametrize(("recipe", "rate"), [("default", 2.0), ("adda", 1.0)])
 def test_collapse_is_noticed_and_the_source_model_is_kept(signs, recipe, rate):
     before = (signs / "m.safetensors").read_bytes()
     summary = adapt(signs, signs / "weathered", "--recipe", recipe, config=QUICK + f"learning_rate = {rate}", steps=30)

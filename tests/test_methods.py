@@ -31,6 +31,7 @@ from cyca.models.base import Preprocessing
 from cyca.models.classifier import Classifier
 from cyca.models.folding import fold_batch_norms
 from cyca.models.generators import GeneratorShape, build_generator
+from cyca.models.tiny_convolutions import TinyConv2d
 from cyca.runtime.distributed import Ranks
 from cyca.tasks.classification.objective import ClassificationObjective
 from cyca.tasks.segmentation.objective import SegmentationObjective
@@ -419,3 +420,14 @@ def test_a_glow_is_a_blemish_and_a_change_of_tone_is_none():
     x = torch.linspace(-0.2, 0.8, 48).expand(1, 3, 48, 48)
     glow = x - 1.5 * (x - 0.4).relu()  # turns back, though nowhere steeper than the input
     assert blemishes(x, 0.5 * x + 0.1) == 0 and blemishes(x, glow) > 0.005
+
+
+@given(st.integers(1, 8), st.integers(1, 8), st.integers(1, 5), st.integers(1, 5))
+def test_tiny_convolutions_and_their_gradients_match_plain_ones(height, width, inputs, outputs):
+    torch.manual_seed(0)
+    layer, x = TinyConv2d(inputs, outputs, 3, 1, 1, bias=False), torch.randn(16, inputs, height, width).requires_grad_()
+    ours, plain = layer(x), F.conv2d(x, layer.weight, padding=1)
+    assert type(ours.grad_fn) is not type(plain.grad_fn)
+    found, wanted = ([y, *torch.autograd.grad(y.square().sum(), [x, layer.weight])] for y in (ours, plain))
+    for one, other in zip(found, wanted, strict=True):
+        assert (one - other).abs().max() < 1e-4 * other.abs().max()

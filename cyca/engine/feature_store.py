@@ -99,6 +99,7 @@ class FeatureStore:
 def _folder() -> Path | None:
     with contextlib.suppress(OSError):
         (folder := cache_folder() / "features").mkdir(0o700, exist_ok=True)
+        folder.chmod(0o700)  # this fails on another user's folder, which then is not used
         return folder
     return None
 
@@ -113,9 +114,8 @@ def holds_features() -> bool:
 def _read(file: Path) -> Tensor | None:
     with contextlib.suppress(OSError):
         data = file.read_bytes()
-        if (
-            _checksum(data[:-CHECKSUM_BYTES]) == data[-CHECKSUM_BYTES:]
-        ):  # entries are not synced, so a crash can tear one
+        # Entries are not synced, so a crash can tear one.
+        if _checksum(data[:-CHECKSUM_BYTES]) == data[-CHECKSUM_BYTES:]:
             os.utime(file)
             return safetensors.torch.load(data[:-CHECKSUM_BYTES])["output"]
     return None

@@ -71,6 +71,8 @@ def train(method: Method, stage: LoopSpec) -> Position:
     """Run a stage to the end of its budget, from its saved state if there is one."""
     ranks, budget = stage.ranks, stage.budget
     position = load_state(stage.state, method) if stage.state and stage.state.exists() else Position()
+    if stage.score is None:  # a budget that is stated later is used up too
+        position.pace, position.skipped = 1, 0
     if budget.used(position) >= 1:
         return position
     if position.finished:

@@ -6,13 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from cyca.models.tiny_convolutions import TinyConv2d
+
 Size = tuple[int, int]
 
 
 def conv_block(
     inputs: int, outputs: int, kernel: int = 3, stride: int = 1, padding: int | None = None
 ) -> nn.Sequential:
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2 if padding is None else padding, bias=False)
+    conv = TinyConv2d(inputs, outputs, kernel, stride, kernel // 2 if padding is None else padding, bias=False)
     return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 

@@ -22,7 +22,7 @@ TRAIN: Recipes = {
         HoldOut(),
         TryHead(),
         Prepare(),
-        Train(Supervised, CLASSIFIER, augments=True, least_epochs=CLASSIFIER_EPOCHS),
+        Train(Supervised, CLASSIFIER, augments=True, least_epochs=CLASSIFIER_EPOCHS, stops_early=True),
         Score(),
     ),
     "segmenter": training(Train(Supervised, SEGMENTER, augments=True, least_epochs=SEGMENTER_EPOCHS)),

@@ -13,7 +13,6 @@ from cyca.engine.method import Method, snapshot
 from cyca.engine.objective import skill
 from cyca.errors import CycaError
 from cyca.methods.head_fitting import refit_head
-from cyca.methods.supervised import Supervised
 from cyca.runtime.devices import seed_rngs
 from cyca.stages.base import DONE, Stage
 from cyca.stages.model_run import ModelContext
@@ -67,12 +66,14 @@ class Fit(Stage[ModelContext]):
         context.outcomes[self.name] = DONE
 
 
+@dataclass(frozen=True, eq=False)
 class Train(Fit):
     """Train on the source's labels."""
 
     name = "source"
     tables: ClassVar[tuple[str, ...]] = "source", "method"
     fraction = 1.0
+    stops_early: bool = False
 
     def score(self, context: ModelContext) -> Callable[[Method], float] | None:
         """The mean probability of the true class, on fixed strong views.
@@ -80,7 +81,7 @@ class Train(Fit):
         It goes on rising for as long as a model grows more robust, well after accuracy on clean images has levelled
         off. Training images count too, since a small set has few others. A stated budget is always used up.
         """
-        if context.request.has_budget or self.fraction < 1 or self.method is not Supervised:
+        if context.request.has_budget or not self.stops_early:
             return None
         held_out = context.loaders([context.held_out], context.transforms) if len(context.held_out) else []
         loaders = [context.source, *(context.cached(held_out) if held_out else [])]
@@ -89,9 +90,8 @@ class Train(Fit):
             model, most = method.ema.network if method.ema else context.model, context.training.most_checked
             seed_rngs(context.source.device, seed_of(context.general.seed, "score"))  # each step seeds itself anew
             passes = [one for loader in loaders for one in loader.passes(model, loader.sample(most), "strong")]
-            return (
-                torch.cat([context.objective.each_loss(logits, y) for _, logits, y in passes]).neg().exp().mean().item()
-            )
+            losses = torch.cat([context.objective.each_loss(logits, y) for _, logits, y in passes])
+            return losses.neg().exp().mean().item()
 
         return measure
 
@@ -102,7 +102,8 @@ class Train(Fit):
         if is_new and context.training.head_starts_fitted(context.model):
             torch.manual_seed(seed_of(context.general.seed, self.name))
             refit_head(context.model, context.source)
-        self.fit(context, context.source)
+        if not context.head_suffices:
+            self.fit(context, context.source)
         if is_new and context.general.guard:
             _check_learnt(context)
 

@@ -33,6 +33,7 @@ class ModelContext(Context):
     # What adapting trains on, which may be translated, or have a teacher's labels.
     training_source: Loader
     training_target: Loader
+    head_suffices = False  # fitted in closed form, which steps on the same features would only make worse
 
     def __init__(
         self, request: Request, run: Run, training: Training, target: Unlabelled | None, recipe: Recipe

@@ -15,7 +15,7 @@ from cyca.stages.fit import Fit
 from cyca.stages.model_run import ModelContext
 
 log = logging.getLogger(__name__)
-ENOUGH_RECALL = 0.9
+ENOUGH_RECALL = 0.98  # it bounds what fine-tuning could still gain
 ONE_IN = 20  # of each class is held out
 ONE_IN_FEW, FEW_HELD_OUT = 5, 200  # fine-tuning needs evidence even from a handful of images
 
@@ -39,12 +39,12 @@ class TryHead(Stage[ModelContext]):
     def applies(self, context: ModelContext) -> bool:
         request, model = context.request, context.model
         config, general = request.config, context.general.model_fields_set & {"trained_gmacs", "augmentations"}
-        stated = config.method or config.source or general or request.model.ckpt
+        stated = config.method or config.source or general or request.model.ckpt or request.has_budget
         return not stated and context.training.head_starts_fitted(model) and not model.trains_head_alone
 
     def run(self, context: ModelContext) -> None:
         def measure() -> float:
-            if context.run.has_state or context.request.has_budget:  # fine-tuning has begun, or is asked for
+            if context.run.has_state:  # fine-tuning has begun
                 return 0.0
             torch.manual_seed(seed_of(context.general.seed, self.name))
             images = context.source_images.part(context.source_images.spread(MOST_VALIDATED))
@@ -53,6 +53,7 @@ class TryHead(Stage[ModelContext]):
         if (recall := context.run.once("recall of head", measure)) >= ENOUGH_RECALL:
             log.info("A head alone gets %.1f%% right in cross-validation, so the backbone stays frozen.", 100 * recall)
             context.model.freeze(0)
+            context.head_suffices = context.training.has_linear_head_alone(context.model)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

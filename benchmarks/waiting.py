@@ -1,0 +1,80 @@
+"""How long a user waits for a result. Each figure is a whole process, which starts with an empty feature store."""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from common import digit_folders, header, row, run_timed, summary_of
+
+from cyca.models.backbones import DEFAULT_BACKBONE
+
+PLAIN_PASS = """import sys, timm, torch
+from PIL import Image
+from torchvision.transforms.functional import to_tensor
+network = timm.create_model(sys.argv[1], pretrained=True, img_size=224).eval()
+paths = [line.rpartition(" ")[0] for line in open(sys.argv[2])]
+with torch.no_grad():
+    for start in range(0, len(paths), 16):
+        network(torch.stack([to_tensor(Image.open(path).resize((224, 224))) for path in paths[start : start + 16]]))
+"""
+
+
+def fresh(*arguments: object) -> dict:
+    shutil.rmtree(work / "cache/features", ignore_errors=True)
+    return summary_of(*arguments)
+
+
+def photos() -> None:
+    for name in "office31/webcam", "aerial/near":
+        lines = [f"{path} {path.parent.name}\n" for path in sorted((args.data.resolve() / name).glob("*/*"))]
+        random.Random(0).shuffle(lines)
+        known, others, model = (work / f"{Path(name).name}{end}" for end in (".txt", "-others.txt", ".safetensors"))
+        known.write_text("".join(lines[:330])), others.write_text("".join(lines[330:]))
+        plain = run_timed([sys.executable, "-c", PLAIN_PASS, DEFAULT_BACKBONE, known])[0]
+        seconds = fresh("train", "model", "--src", known, "--out", model)["seconds"]
+        again = summary_of("eval", "--ckpt", model, "--src", known)["seconds"]
+        accuracy = summary_of("eval", "--ckpt", model, "--src", others)["accuracy"]
+        row(f"One plain pass over 330 photos of {name}", f"{plain:.0f}", "")
+        row("`train model` on them", f"{seconds:.0f}", f"{seconds / plain:.1f}x; {accuracy:.1%} on the other photos")
+        row("Then `eval` on them", f"{again:.0f}", "")
+
+
+def digits() -> None:
+    names = ("svhn", "train"), ("mnist", "train"), ("mnist", "test")
+    src, tgt, test = (digit_folders(args.data, name, split, work) for name, split in names)
+    seconds = fresh("adapt", "--src", src, "--tgt", tgt, "--out", model := work / "digits.safetensors")["seconds"]
+    accuracy = summary_of("eval", "--ckpt", model, "--src", test)["accuracy"]
+    lines = map(json.loads, Path(f"{model}.run/log.jsonl").read_text().splitlines())
+    training = sum({line["stage"]: line["seconds"] for line in lines}.values())
+    row("`adapt`, SVHN to MNIST", f"{seconds:.0f}", f"{accuracy:.1%}; {training:.0f} s in training steps")
+
+
+def demo() -> None:
+    alone = fresh("demo", "--out", work / "alone")
+    row("`cyca demo`", f"{alone['seconds']:.0f}", f"{alone['accuracy_before']:.1%} to {alone['accuracy_after']:.1%}")
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            seconds = fresh("demo", "--out", work / "beside")["seconds"]
+        finally:
+            busy.kill()
+    row("The same beside a busy process", f"{seconds:.0f}", f"{seconds / alone['seconds']:.1f}x")
+
+
+PARTS = {part.__name__: part for part in (photos, digits, demo)}
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("data", type=Path, help="holds digits/, office31/ and aerial/")
+parser.add_argument("parts", nargs="*", choices=PARTS)
+args = parser.parse_args()
+
+with tempfile.TemporaryDirectory() as temporary:
+    work = Path(temporary)
+    os.environ["CYCA_CACHE"] = str(work / "cache")
+    header("Time to a result", ["command", "seconds", "notes"])
+    for name in args.parts or PARTS:
+        PARTS[name]()
