@@ -17,3 +17,6 @@ fi
 .uv/bin/uv venv -q --allow-existing .venv
 extras=$(IFS=,; echo "$*")
 .uv/bin/uv pip install -q --python .venv --upgrade --compile-bytecode -e ".${extras:+[$extras]}"
+
+# Or else a job of a few images would do without the CPU's kernels. cyca works even if this fails.
+.venv/bin/python -m cyca.cli.compile > /dev/null || true

@@ -9,6 +9,7 @@ import timm
 import torch
 from hypothesis import HealthCheck, settings
 
+from cyca.io.cache import cache_folder
 from cyca.models.generators import ResnetGenerator
 
 settings.register_profile(
@@ -17,6 +18,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+
+# Workers and their subprocesses share the kernels that install.sh has compiled, though each has a cache of its own.
+os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_folder() / "kernels"))
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -31,7 +35,7 @@ def own_cache(tmp_path_factory):
 @pytest.fixture
 def as_large_job(monkeypatch):
     """However few and small the images are, they take the routes of a large job."""
-    monkeypatch.setattr("cyca.translation.runtime.translator.WORTH_COMPILING", 0)
+    monkeypatch.setattr("cyca.inference.speeds.Outlay.is_repaid_by", lambda self, work: True)
 
 
 @pytest.fixture(autouse=True)

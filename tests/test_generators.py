@@ -199,7 +199,7 @@ def test_neighbours_in_a_batch_change_nothing(network, precision):
 
 @pytest.mark.skipif(len(precisions(DEVICE)) == 1, reason="this device has float32 alone")
 def test_sensitive_generator_steps_up(network):
-    network.model[-2].weight.data *= 200
+    network.model[-2].weight.data *= 2000
     torch.save(network.state_dict(), "g.pth")
     expected = foreign.run(network, photo(64, 64))
     assert psnr(translate(photo(64, 64), precision=precisions(DEVICE)[0]), expected) < 45

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from cyca.errors import UsageError
 from cyca.inference.precision import float_type
-from cyca.inference.speeds import CPU, Way, fastest_first, if_working, kernels_wanted, usual_ways, without_kernels
+from cyca.inference.speeds import CPU, Outlay, Way, fastest_first, if_working, kernels_wanted, usual_ways, without_kernels
 from cyca.models.checkpoints.format import ModelCheckpoint
 from cyca.models.folding import fold_batch_norms, store_weights_as
 
 # In multiply-adds, by the precision that PyTorch would use. Over so many, the compiled kernels win back their loading.
-WORTH_COMPILING = {"float32": 1.5e11, "bfloat16": 6e11}
+WORTH_LOADING = {"float32": 1.5e11, "bfloat16": 6e11}
+COMPILING_AS_DEAR = 9  # times their loading
 LEAST_IMAGES = 16  # for fewer, even counting the multiply-adds is a waste
 TRIAL_WORK = 2e10  # multiply-adds, or one image: a fraction of a second
 LARGEST_ERROR = 0.01  # of the logits, over their length. It is usually a tenth of this, and bfloat16's is twice this.
@@ -59,8 +60,8 @@ class Forward:
         plain = next(way for way in usual_ways(self.device, False) if way.precision != "int8")
         if self.device.type != "cpu" or self.images < LEAST_IMAGES or not kernels_wanted(CPU):
             return plain
-        macs = self.model.macs()
-        if self.images * macs < WORTH_COMPILING[plain.precision] or not _kernels():
+        macs, loading = self.model.macs(), WORTH_LOADING[plain.precision]
+        if not Outlay(loading, COMPILING_AS_DEAR * loading).is_repaid_by(self.images * macs) or not _kernels():
             return plain
         count = max(int(min(TRIAL_WORK / macs, LEAST_IMAGES)), 1)
         ways = [usual_ways(CPU, True)[0], plain]

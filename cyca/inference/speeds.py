@@ -1,5 +1,6 @@
 """Which ways to run a network are fastest here. They are timed once and remembered, so that every run chooses alike."""
 
+import functools
 import json
 import logging
 import math
@@ -17,13 +18,13 @@ from cyca.errors import CycaError, UsageError, explain
 from cyca.inference.precision import precisions
 from cyca.io.cache import cache_folder
 from cyca.io.files import digest_of_bytes, locked, write_whole
+from cyca.models.compiled.store import are_compiled, processor
 from cyca.runtime.devices import seconds_of
 
 log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 TRIAL_ROUNDS = 3  # in turns, so that a busy moment does not decide
-_SWITCHES = "ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY", "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES"
 
 
 class Way(NamedTuple):
@@ -34,6 +35,27 @@ class Way(NamedTuple):
         return f"{self.precision}, {'cyca' if self.compiled else 'PyTorch'}"
 
 
+class Outlay:
+    """The work, in multiply-adds of plain PyTorch, over which the kernels win back what they cost at first."""
+
+    def __init__(self, loading: float, compiling: float) -> None:
+        self.loading, self.compiling = loading, compiling
+        self._has_told = False
+
+    @functools.cached_property
+    def _whole(self) -> float:
+        """Compiling takes one core, where the plain path would have all."""
+        return self.loading + (0 if are_compiled() else self.compiling * torch.get_num_threads())
+
+    def is_repaid_by(self, work: float) -> bool:
+        if work < self.loading:
+            return False
+        if work < self._whole and not self._has_told and kernels_wanted(CPU):
+            self._has_told = True
+            log.info("Jobs of this size are faster once you have run: python -m cyca.cli.compile")
+        return work >= self._whole
+
+
 def usual_ways(device: torch.device, compiles: bool) -> list[Way]:
     """Fastest first on most processors."""
     own = [Way(name, True) for name in precisions(device) if name in ("int16", "float32")]
@@ -42,7 +64,7 @@ def usual_ways(device: torch.device, compiles: bool) -> list[Way]:
 
 def fastest_first(subject: str, ways: list[Way], trial_of: Callable[[Way], Callable[[], Tensor]]) -> list[Way]:
     """For the work that `subject` names. Where no measurement can be kept, none is made, and the order stays."""
-    machine = cyca.__version__, torch.__version__, dict(torch.cpu.get_capabilities()), *map(os.environ.get, _SWITCHES)
+    machine = cyca.__version__, torch.__version__, *processor()
     try:
         file = cache_folder() / "speeds" / f"{digest_of_bytes(repr((subject, ways, machine)).encode())[:16]}.json"
         if (seconds := _remembered(file, ways)) is None:

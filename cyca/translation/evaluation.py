@@ -86,7 +86,7 @@ def judge_generator(
     intensities, failures, device = checkpoint.card.preprocessing, Summary(None), ranks.device
     styles, translator = (
         Styles(min(*size, *target_size), weights, device),
-        Translator(checkpoint.network, device, precision),
+        Translator(checkpoint.network, device, precision, images=len(sources) + len(targets)),
     )
     check = None if labeler is None else LabelCheck(labeler, sources, device)
     levels = intensities.input_range or levels

@@ -1,12 +1,11 @@
 """Compiling kernels, and running one on all of PyTorch's threads."""
 
+import contextlib
 import ctypes
 import functools
 import math
 import sys
-import zlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -14,14 +13,13 @@ import numpy as np
 import torch
 from numba.core import types
 
-from cyca.models.compiled.vectors import LANES, LINE_BYTES, intrinsic, pointer
+from cyca.models.compiled.store import kernel_folder
+from cyca.models.compiled.vectors import LINE_BYTES, intrinsic, pointer
 from cyca.runtime.threads import in_threads
 
 # Kernels allocate nothing, so they need not count references to their arrays.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False, "fastmath": {"contract"}}
 _INNER = _OPTIONS | {"no_cpython_wrapper": True}
-# Numba's cache goes by a function's name and file. It sees neither the vectors' width nor changes to what is called.
-_STAMP = f"{LANES}_{zlib.crc32(b''.join(map(Path.read_bytes, sorted(Path(__file__).parent.glob('*.py'))))):x}"
 _NUMPY_TYPES = {torch.float32: np.float32, torch.int16: np.int16}
 _TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
@@ -38,11 +36,14 @@ def inlined(function: Callable) -> Any:
 
 def kernel(function: Callable) -> Any:
     """Compile a function that Python calls, and keep it on disk if there is a place for it."""
-    function.__qualname__ += f"_{_STAMP}"
-    try:
-        return numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
-    except RuntimeError:
-        return numba.njit(nogil=True, **_OPTIONS)(function)
+    config: Any = numba.config
+    compiled, folder, theirs = numba.njit(nogil=True, **_OPTIONS)(function), kernel_folder(), config.CACHE_DIR
+    if folder is not None:
+        config.CACHE_DIR = str(folder)  # Numba has only this setting for the whole process, and reads it at once
+        with contextlib.suppress(RuntimeError):
+            compiled.enable_caching()
+        config.CACHE_DIR = theirs
+    return compiled
 
 
 def aligned(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> np.ndarray:

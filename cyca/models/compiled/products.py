@@ -69,7 +69,7 @@ def round_up(size: int, multiple: int) -> int:
 
 def input_length(spans: int) -> float:
     """The length to which `quantise` scales a span, if a row has so many. The weights get as many bits."""
-    return min(math.sqrt(LARGEST_SUM / math.sqrt(spans)), LARGEST)
+    return min(math.sqrt(LARGEST_SUM / math.sqrt(spans)), float(LARGEST))  # an int would be compiled for anew
 
 
 def in_strips(weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 from cyca.config.options import MIN_TILE
 from cyca.errors import CycaError, is_out_of_memory
 from cyca.inference.precision import REQUIRED_PSNR, float_type, precisions, probe_image, psnr, suits, thumbnail
-from cyca.inference.speeds import Way, usual_ways, without_kernels
+from cyca.inference.speeds import Outlay, Way, usual_ways, without_kernels
 from cyca.io.pixels import (
     FULL_RANGE,
     Range,
@@ -43,8 +43,9 @@ AUTOMATIC_TILE = {"cpu": 640, "cuda": 1536, "mps": 1024}
 CACHED_PIXELS, LEAST_CACHED_ROWS = 2**18, 64  # with fewer rows, their halos cost more than the cache saves
 BATCH_PIXELS = {"cpu": 2**16, "cuda": 2**21, "mps": 2**19}
 # In multiply-adds. Plain PyTorch does this many in the time that loading the kernels and checking a precision take.
-WORTH_COMPILING = 1e11
-WEIGHTS_AS_DEAR = 2e7  # preparing so many for the kernels takes that long again
+WORTH_LOADING = 1e11
+WORTH_COMPILING = 5e11  # the same for compiling them
+WEIGHTS_AS_DEAR = 2e7  # preparing so many for the kernels takes as long as loading those
 # What else costs as much as so many: launching a layer, and the passes over a pixel outside the convolutions.
 LAYER_WORK, PIXEL_WORK = 2e7, 5e3
 
@@ -66,7 +67,8 @@ class Translator:
         self.sample, self.images = sample, images
         self.generator, self.device, self.precision, self.tile = generator, device, precision, tile
         weights = [layer.weight.numel() for layer in generator.layers()]
-        self._layers, self._least_work = len(weights), WORTH_COMPILING * (1 + sum(weights) / WEIGHTS_AS_DEAR)
+        self._layers = len(weights)
+        self._outlay = Outlay(WORTH_LOADING * (1 + sum(weights) / WEIGHTS_AS_DEAR), WORTH_COMPILING)
         self._offered = [name for name in precisions(device) if generator.is_wide or name != "int8"]
         self._ops = functools.cache(lambda route: FusedOps(generator, route))
         self._route = functools.cache(self._route_for)
@@ -101,7 +103,7 @@ class Translator:
 
     def _is_small_job(self, area: int) -> bool:
         work = area * (self.generator.macs_per_pixel + PIXEL_WORK) + self._layers * LAYER_WORK
-        return self.device.type == "cpu" and self.images * work < self._least_work
+        return self.device.type == "cpu" and not self._outlay.is_repaid_by(self.images * work)
 
     def _route_for(self, precision: str, is_small_job: bool) -> Route:
         if precision == "int8" and not self.generator.is_wide:
