@@ -16,6 +16,7 @@ from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, JpegImagePlugin, PngIm
 from cyca.config.options import MAX_SIDE
 from cyca.io.formats.image import QUALITY, Image, check_size, check_still, image_of, unreadable
 
+_END_OF_JPEG = b"\xff\xd9"
 _ONE_AT_A_TIME = threading.Lock()
 _READERS: dict[str, Any] = {
     "png": PngImagePlugin.PngImageFile,
@@ -40,6 +41,9 @@ def read(data: bytes, kind: str, as_stored: bool) -> Image:
     elif kind == "png" and data[24] >= 8 and image.mode != "P":
         # libpng is faster than Pillow, which also cuts 16-bit colour to 8 bits.
         planes = (imagecodecs.png_decode if not image.info.get("interlace") else imagecodecs.apng_decode)(data)
+    elif kind == "jpeg" and image.mode in ("L", "RGB") and data.endswith(_END_OF_JPEG):
+        # The same pixels in half the time. But only Pillow says when a file is cut short.
+        planes = imagecodecs.jpeg8_decode(data, outcolorspace="RGB" if image.mode == "RGB" else "GRAYSCALE")
     else:
         mode = ("L" if image.mode in ("1", "L", "LA") else "RGB") + "A" * image.has_transparency_data
         planes = np.asarray(image if image.mode == mode else image.convert(mode))
