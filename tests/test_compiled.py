@@ -124,5 +124,19 @@ def test_repainting_has_no_seams_between_tiles(channels, cells, factor):
     x = torch.rand(2, channels[0], cells[0] * factor, cells[1] * factor) * 2 - 1
     coefficients = torch.randn(2, *cells, (channels[0] + 2) * channels[1] + 2) / 5
     places = ((torch.arange(2, x.shape[2]) + 0.5) / factor - 0.5).clamp(0, cells[0] - 1)
-    arguments = x, 2, coefficients, places, channels[1]
+    arguments = x, 2, coefficients, places, channels[1], 0.9
     torch.testing.assert_close(colours.repaint(*arguments), plain.repaint(*arguments), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("dtype", "levels"), [(torch.uint8, (0, 255)), (torch.uint16, (100, 60_000))])
+@pytest.mark.parametrize(("channels", "beyond"), [(1, []), (3, []), (3, [35, 34, 0])])
+def test_pixels_go_in_and_out_as_on_the_plain_path(dtype, levels, channels, beyond):
+    torch.manual_seed(0)
+    pixels = torch.randint(*levels, (2, 37, 9, channels)).to(dtype).transpose(1, 2)
+    for centre in 127.5, torch.rand(2, 1, 1, channels):
+        arguments = pixels, torch.tensor(beyond, dtype=torch.int64), centre, 1 / 128
+        assert cpu.from_pixels(*arguments).equal(plain.from_pixels(*arguments))
+    y, outs = torch.randint(-8, 9, (2, 5, 40, channels)) / 8, torch.zeros(2, *pixels.shape, dtype=dtype)
+    for kernels, out in zip((cpu, plain), outs, strict=True):
+        kernels.to_pixels(y, levels, out, 3)
+    assert outs[0].int().equal(outs[1].int())

@@ -7,8 +7,6 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from cyca.config.options import (
     MIN_TILE,
     STANDARD_STREAM,
@@ -46,7 +44,7 @@ from cyca.io.images import (
 from cyca.io.journal import OutputFolder
 from cyca.models.checkpoints.format import GeneratorCheckpoint, load_generator
 from cyca.runtime.distributed import Ranks
-from cyca.translation.processor import Translating, first_readable, through_pipe
+from cyca.translation.processor import Example, Translating, through_pipe
 from cyca.translation.runtime.translator import Translator
 
 log = logging.getLogger(__name__)
@@ -86,10 +84,9 @@ def translate(
     target, to_folder, kind = _destination(source, out, kind)
     checkpoint = _generator(ckpt, key, batch_norm, range)
 
-    def processor(example: Callable[[], np.ndarray | None], publish: Publish, images: int = 1) -> Translating:
-        return Translating(
-            Translator(checkpoint.network, ranks.device, precision, tile, example, images), checkpoint, kind, publish
-        )
+    def processor(example: Example, publish: Publish, images: int = 1) -> Translating:
+        translator = Translator(checkpoint.network, ranks.device, precision, tile, example, images)
+        return Translating(translator, checkpoint, kind, publish, example)
 
     if STANDARD_STREAM in (str(source), str(target)):
         assert source is not None
@@ -114,7 +111,7 @@ def translate(
         layout,
         jobs,
         outputs,
-        functools.partial(processor, lambda: first_readable(layout.samples), images=len(jobs)),
+        functools.partial(processor, Example(layout.samples), images=len(jobs)),
         "Translating",
         Batching(part, ranks, overwrite, on_record),
         carried,

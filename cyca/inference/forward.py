@@ -10,7 +10,16 @@ from torch import Tensor, nn
 
 from cyca.errors import UsageError
 from cyca.inference.precision import float_type
-from cyca.inference.speeds import CPU, Outlay, Way, fastest_first, if_working, kernels_wanted, usual_ways, without_kernels
+from cyca.inference.speeds import (
+    CPU,
+    Outlay,
+    Way,
+    fastest_first,
+    if_working,
+    kernels_wanted,
+    usual_ways,
+    without_kernels,
+)
 from cyca.models.checkpoints.format import ModelCheckpoint
 from cyca.models.folding import fold_batch_norms, store_weights_as
 

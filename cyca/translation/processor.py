@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from cyca.data.layout import Sample
 from cyca.errors import CycaError, UsageError
 from cyca.inference.folders import Job, OnRecord, Publish, Record, Summary
 from cyca.inference.pipeline import Loaded, stream
+from cyca.inference.precision import thumbnail
 from cyca.io.files import check_replaceable, digest_of_bytes, write_whole
 from cyca.io.images import Image, check_levels, decode, encode, losses_in, read_file, read_image, read_input
 from cyca.models.checkpoints.format import GeneratorCheckpoint
@@ -25,17 +26,46 @@ from cyca.translation.runtime.translator import Translator
 log = logging.getLogger(__name__)
 
 
+class Example:
+    """A thumbnail to check precisions on, of the first among a job's first images that can tell anything."""
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        self._paths = [sample.path for sample in samples[:4]]
+        self._seen: dict[str, np.ndarray | None] = {}
+
+    def note(self, path: str, pixels: np.ndarray) -> None:
+        """Then a large image need not be decoded twice. A blank frame says nothing about precision."""
+        if path in self._paths:
+            tells = pixels.dtype == np.uint8 and (pixels[::4, ::4] != pixels[0, 0]).any()
+            self._seen[path] = thumbnail(pixels)[0].numpy() if tells else None
+
+    def __call__(self) -> np.ndarray | None:
+        for path in self._paths:
+            if path not in self._seen:
+                with contextlib.suppress(CycaError, MemoryError):
+                    self.note(path, read_image(path).pixels)
+            if (pixels := self._seen.get(path)) is not None:
+                return pixels
+        return None
+
+
 class Translating:
     def __init__(
-        self, translator: Translator, checkpoint: GeneratorCheckpoint, kind: str | None, publish: Publish
+        self,
+        translator: Translator,
+        checkpoint: GeneratorCheckpoint,
+        kind: str | None,
+        publish: Publish,
+        example: Example,
     ) -> None:
         self.translator, self.device, self.kind, self.publish = translator, translator.device, kind, publish
-        self.intensities = checkpoint.card.preprocessing
+        self.intensities, self.example = checkpoint.card.preprocessing, example
         self.read: Callable[[str], bytes] = read_file
 
     def load(self, job: Job) -> Loaded[tuple[Image, str]]:
         data = self.read(job.sample.path)
         image = decode(data)
+        self.example.note(job.sample.path, image.pixels)
         if image.pixels.dtype == np.uint16:
             check_levels(image.pixels, self.intensities.input_range)
         return Loaded(image.pixels, self.translator.precisions_for(image.pixels), (image, digest_of_bytes(data)))
@@ -74,30 +104,13 @@ def through_pipe(
         else:
             write_whole(target, content)
 
-    read = functools.cache(read_input)
-    processing = processor(lambda: _if_telling(decode(read(str(source)))), publish)
-    processing.read = read
-    for _, outcome in stream([Job(Sample(str(source), source.name), str(target), "")], processing):
+    sample = Sample(str(source), source.name)
+    processing = processor(Example([sample]), publish)
+    processing.read = functools.cache(read_input)  # it is read again if memory runs out
+    for _, outcome in stream([Job(sample, str(target), "")], processing):
         if isinstance(outcome, CycaError):
             raise CycaError(f"{'standard input' if str(source) == STANDARD_STREAM else source}: {outcome}")
     summary.written = 1
     if not piped:
         on_record({"src": str(source), "out": str(target)})
     return summary
-
-
-def _if_telling(image: Image) -> np.ndarray | None:
-    """A blank frame says nothing about precision."""
-    return (
-        image.pixels
-        if image.pixels.dtype == np.uint8 and (image.pixels[::4, ::4] != image.pixels[0, 0]).any()
-        else None
-    )
-
-
-def first_readable(samples: list[Sample]) -> np.ndarray | None:
-    for sample in samples[:4]:
-        with contextlib.suppress(CycaError, MemoryError):
-            if (pixels := _if_telling(read_image(sample.path))) is not None:
-                return pixels
-    return None

@@ -19,7 +19,7 @@ from cyca.runtime.threads import in_threads
 
 # Kernels allocate nothing, so they need not count references to their arrays.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False, "fastmath": {"contract"}}
-_INNER = _OPTIONS | {"no_cpython_wrapper": True}
+_INNER: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
 _NUMPY_TYPES = {torch.float32: np.float32, torch.int16: np.int16}
 _TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
@@ -37,11 +37,14 @@ def inlined(function: Callable) -> Any:
 def kernel(function: Callable) -> Any:
     """Compile a function that Python calls, and keep it on disk if there is a place for it."""
     config: Any = numba.config
-    compiled, folder, theirs = numba.njit(nogil=True, **_OPTIONS)(function), kernel_folder(), config.CACHE_DIR
+    compiled: Any = numba.njit(nogil=True, **_OPTIONS)(function)
+    folder, theirs = kernel_folder(), config.CACHE_DIR
     if folder is not None:
         config.CACHE_DIR = str(folder)  # Numba has only this setting for the whole process, and reads it at once
         with contextlib.suppress(RuntimeError):
             compiled.enable_caching()
+            # A full disk or quota must not end the job.
+            compiled._cache._guard_against_spurious_io_errors = lambda: contextlib.suppress(OSError)
         config.CACHE_DIR = theirs
     return compiled
 
@@ -50,7 +53,7 @@ def aligned(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> np.nd
     """An empty array that starts on a cache line. NumPy asks for huge pages, where PyTorch does not."""
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + LINE_BYTES, np.uint8)
-    return np.ndarray(shape, _NUMPY_TYPES[dtype], raw, -raw.ctypes.data % LINE_BYTES)
+    return np.ndarray(shape, _NUMPY_TYPES[dtype], raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % LINE_BYTES)
 
 
 @intrinsic

@@ -93,9 +93,18 @@ def _stage_part(part: Part, n: int, y: int, left: int, count: int, out: Any, pit
     if part.doubled:
         _stage_doubled(part, n, y, left, count, out, pitch)
     elif pitch == channels and not part.affine.size:  # an image's three channels would leave most lanes idle
-        for at in range(0, count * channels, LANES):
-            rest = count * channels - at
-            store_some(out, at, rest, load_some(part.x, pixel * channels + at, rest))
+        whole, rest = divmod(count * channels, LANES)
+        for at in range(0, whole * LANES, LANES):
+            store(out, at, load(part.x, pixel * channels + at))
+        if rest:
+            store_some(out, whole * LANES, rest, load_some(part.x, pixel * channels + whole * LANES, rest))
+    elif part.affine.size and not channels % LANES:  # the usual case, without masks or branches
+        x, affine, slope, first = part.x, part.affine, zeros() + part.slope, 2 * n * channels
+        for column in range(count):
+            for c in range(0, channels, LANES):
+                value = load(x, (pixel + column) * channels + c) * load(affine, first + c)
+                value = value + load(affine, first + channels + c)
+                store(out, column * pitch + c, maximum(value, value * slope))
     else:
         for column in range(count):
             for c in range(0, channels, LANES):

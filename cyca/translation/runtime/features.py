@@ -9,7 +9,7 @@ from torch import Tensor
 Rows = Callable[[int, int], Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # never changed, but a frozen one is slow to make, and a small image makes fifty
 class Features:
     """An NHWC map whose values are `leaky_relu(rows * scale + shift, slope)`."""
 
@@ -25,7 +25,11 @@ class Features:
     @staticmethod
     def of(stored: Tensor, moments: Tensor | None = None) -> Features:
         count, height, width, channels = stored.shape
-        return Features((count, height, width, channels), lambda start, stop: stored[:, start:stop], moments=moments)
+        return Features(
+            (count, height, width, channels),
+            lambda start, stop: stored if stop - start == height else stored[:, start:stop],
+            moments=moments,
+        )
 
     def affine_or_identity(self, device: torch.device) -> Tensor:
         if self.affine is not None:

@@ -24,6 +24,7 @@ class FusedOps:
         self._needs_bounds = route.precision == "int8"
         self._backend = functools.cache(lambda layer: backend_for(layer, route))
         self._fixed = {layer: _fixed_affine(layer).to(self.device) for layer in generator.layers()}
+        self._kept_affine = functools.lru_cache(4 * len(self._fixed))(_scaled_affine)
 
     def realise(self, lazy: Features, measure: bool) -> Features:
         """Compute a map, and its moments if asked."""
@@ -78,8 +79,8 @@ class FusedOps:
             first, last = max((start - factor // 2) // factor, 0), min((stop + factor // 2) // factor + 1, cells)
             coarse = self.route.gather([coefficients], (first, last), dtype=torch.float32)
             places = ((torch.arange(start, stop, device=self.device) + 0.5) / factor - 0.5).clamp(0, cells - 1) - first
-            x = image.rows(top, bottom).permute(0, 3, 1, 2) / image.gain
-            return self.kernels.repaint(x, start - top, coarse, places, channels).permute(0, 2, 3, 1)
+            x = image.rows(top, bottom).permute(0, 3, 1, 2)
+            return self.kernels.repaint(x, start - top, coarse, places, channels, image.gain).permute(0, 2, 3, 1)
 
         return Features((count, height, width, channels), rows)
 
@@ -100,10 +101,13 @@ class FusedOps:
         if layer.uses_image_statistics:
             assert raw.moments is not None
             return self.kernels.standardising_affine(raw.moments, self._fixed[layer], EPSILON * gain**2)
-        affine = self._fixed[layer].expand(raw.shape[0], -1, -1)
-        if isinstance(gain, float) and gain == 1:
-            return affine.contiguous()
-        return torch.stack([affine[:, 0] / gain, affine[:, 1]], 1)
+        scaled = self._kept_affine if isinstance(gain, float) else _scaled_affine
+        return scaled(self._fixed[layer], raw.shape[0], gain)
+
+
+def _scaled_affine(fixed: Tensor, count: int, gain: Tensor | float) -> Tensor:
+    scale, shift = fixed.expand(count, -1, -1).unbind(1)
+    return torch.stack([scale / gain, shift], 1)
 
 
 @torch.no_grad()

@@ -21,6 +21,7 @@ from cyca.models.ops import Layer
 from cyca.translation.runtime.features import Features
 from cyca.translation.runtime.fused import FusedOps
 
+BAND_UNIT = 6  # rows: Winograd's tiles are so high, and a transposed layer's bands must start on even rows
 CHEAP_PRODUCTS = 128  # a value of so few is computed again sooner than fresh memory is had for it
 
 
@@ -41,7 +42,7 @@ class TiledOps(FusedOps):
         if store is None and not measure:
             return lazy
         moments = []
-        for start, stop in bands(height, max(self.band * height // self.height // 2, 1) * 2):
+        for start, stop in bands(height, max(self.band * height // self.height // BAND_UNIT, 1) * BAND_UNIT):
             rows, measured = self._band(lazy, start, stop, measure)
             if measured is not None:
                 moments.append(measured)

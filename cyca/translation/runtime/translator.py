@@ -18,7 +18,6 @@ from cyca.inference.speeds import Outlay, Way, usual_ways, without_kernels
 from cyca.io.pixels import (
     FULL_RANGE,
     Range,
-    from_signed,
     mirror_indices,
     pad_for,
     padded_side,
@@ -72,6 +71,9 @@ class Translator:
         self._offered = [name for name in precisions(device) if generator.is_wide or name != "int8"]
         self._ops = functools.cache(lambda route: FusedOps(generator, route))
         self._route = functools.cache(self._route_for)
+        self._mirrored = functools.lru_cache(1024)(
+            lambda side: mirror_indices(side, generator.multiple, generator.smallest, device)
+        )
         self._holds = functools.cache(self._check)
         self._budget = int(min(CPU_BUDGET, memory.room() * SHARE_OF_ROOM))
         if device.type == "cuda":
@@ -176,7 +178,7 @@ class Translator:
         self, ops: FusedOps, pixels: Tensor, levels: Range, out_levels: Range, tile: int | None, budget: int
     ) -> Tensor:
         count, height, width, _ = pixels.shape
-        x = self._input(pixels, levels)
+        x = self._input(ops, pixels, levels)
         band = height if tile is None else max(tile * tile // x.shape[2], 16)
         out = pixels.new_empty(count, height, width, self.generator.shape.out_channels)
         y = self.generator.run(ops if tile is None else TiledOps(ops, x.shape[1], band, budget), x)
@@ -185,10 +187,10 @@ class Translator:
         for start, stop in bands(
             height, min(band, max(CACHED_PIXELS // (count * width), LEAST_CACHED_ROWS)) if few else band
         ):
-            out[:, start:stop] = from_signed(y.rows(start, stop)[:, :, :width], out_levels, pixels.dtype)
+            ops.kernels.to_pixels(y.rows(start, stop), out_levels, out, start)
         return out
 
-    def _input(self, pixels: Tensor, levels: Range) -> Features:
+    def _input(self, ops: FusedOps, pixels: Tensor, levels: Range) -> Features:
         """Pixels less a centre, over a power of two: 8-bit values then reach the network exactly, even in bfloat16."""
         generator, (count, height, width, _) = self.generator, pixels.shape
         span = levels[1] - levels[0]
@@ -197,16 +199,17 @@ class Translator:
         first = next(generator.layers())
         if first.reflect and first.uses_image_statistics:  # any constant cancels, and the mean leaves least to round
             centre = pixels[:, ::8, ::8].float().mean((1, 2), keepdim=True).round()
-        ys, xs = (mirror_indices(n, generator.multiple, generator.smallest, self.device) for n in (height, width))
+        ys, beyond = self._mirrored(height), self._mirrored(width)[width:]
 
         def rows(start: int, stop: int) -> Tensor:
             # PyTorch cannot index uint16, so it is moved as int16.
             band = pixels.view(torch.int16) if pixels.dtype == torch.uint16 else pixels
             band = band[:, start:stop] if stop <= height else band.index_select(1, ys[start:stop])
-            band = band if len(xs) == width else torch.cat([band, band.index_select(2, xs[width:])], 2)
-            return with_channels(band.view(pixels.dtype).float().sub_(centre).mul_(1 / unit), first.inputs)
+            return with_channels(
+                ops.kernels.from_pixels(band.view(pixels.dtype), beyond, centre, 1 / unit), first.inputs
+            )
 
-        return Features((count, len(ys), len(xs), first.inputs), rows, gain=span / 2 / unit)
+        return Features((count, len(ys), width + len(beyond), first.inputs), rows, gain=span / 2 / unit)
 
     def _padded(self, side: int) -> int:
         return padded_side(side, self.generator.multiple, self.generator.smallest)
@@ -221,7 +224,7 @@ class Translator:
         worst = math.inf
         with torch.inference_mode(), self._launching(precision) as ops:
             for probe, reference in self._references:
-                y = self.generator.run(ops, self._input(probe.to(self.device), (0, 255)))
+                y = self.generator.run(ops, self._input(ops, probe.to(self.device), (0, 255)))
                 worst = min(worst, psnr(y.rows(0, y.shape[1]).cpu(), reference))
         return worst
 

@@ -26,7 +26,8 @@ class Compiled:
     def __call__(self, *parts: Features) -> Features:
         def rows(start: int, stop: int) -> Tensor:
             odd = start % 2 * self.layer.transposed
-            return self._convolve(parts, start - odd, stop, False)[0][:, odd:]
+            y = self._convolve(parts, start - odd, stop, False)[0]
+            return y[:, 1:] if odd else y
 
         def measured(start: int, stop: int) -> tuple[Tensor, Tensor]:
             y, moments = self._convolve(parts, start, stop, True)
@@ -36,20 +37,18 @@ class Compiled:
 
     def _convolve(self, parts: tuple[Features, ...], start: int, stop: int, measure: bool) -> tuple[Tensor, Tensor]:
         from cyca.models.compiled.launch import aligned
-        from cyca.models.compiled.maps import Source
+        from cyca.models.compiled.maps import NO_PART, Source
 
         (first, last), x = self.layer.inputs_for(start, stop), parts[0]
         _, height, width, _ = x.shape
         first, last = max(first, 0), min(last, height)
         if len(parts) == 1 and last - first == height and (pending := _pending_sum(x)):
-            total = aligned(x.shape)
-            source = Source(height, width, *(_part(term, 0, height) for term in pending.terms), total)
-            result = self.convolution(source, start, stop, measure)
+            total, (one, other) = aligned(x.shape), (_part(term, 0, height) for term in pending.terms)
+            result = self.convolution(Source(height, width, one, other, total), start, stop, measure)
             pending.settle(torch.from_numpy(total))
             return result
-        return self.convolution(
-            Source(height, width, *(_part(one, first, last) for one in parts)), start, stop, measure
-        )
+        second = _part(parts[1], first, last) if len(parts) > 1 else NO_PART
+        return self.convolution(Source(height, width, _part(x, first, last), second), start, stop, measure)
 
 
 def _pending_sum(x: Features) -> Sum | None:

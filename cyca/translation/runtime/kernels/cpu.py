@@ -9,12 +9,13 @@ from numba import types
 from numba.extending import overload
 from torch import Tensor
 
+from cyca.io.pixels import Range
 from cyca.models.compiled.colours import repaint
 from cyca.models.compiled.launch import claims, helper, kernel, share
 from cyca.models.compiled.maps import shown
 from cyca.translation.runtime.kernels.plain import standardising_affine
 
-__all__ = ["activate", "repaint", "row_moments", "standardising_affine"]
+__all__ = ["activate", "from_pixels", "repaint", "row_moments", "standardising_affine", "to_pixels"]
 
 
 def _load(value: Any) -> Any:
@@ -109,6 +110,49 @@ def _activate_row(index: int, x: Any, affine: Any, slope: Any, out: Any, channel
 def _activate_rows(x: Any, affine: Any, slope: Any, out: Any, channel: int, skip: Any, counter: Any) -> None:
     for index in claims(counter, out.shape[0] * out.shape[1]):
         _activate_row(index, x, affine, slope, out, channel, skip)
+
+
+@kernel
+def _from_pixels(pixels: Any, beyond: Any, centres: Any, scale: Any, out: Any, counter: Any) -> None:
+    """Rows are flat, and so are the `centres` of each image's, so that the loop over one has vectors."""
+    count, height, length = pixels.shape
+    channels = (out.shape[2] - length) // max(len(beyond), 1)
+    for index in claims(counter, count * height):
+        n, row = divmod(index, height)
+        source, centre, target = pixels[n, row], centres[n], out[n, row]
+        for at in range(length):
+            target[at] = (np.float32(source[at]) - centre[at]) * scale
+        for column in range(len(beyond)):
+            for c in range(channels):
+                target[length + column * channels + c] = target[beyond[column] * channels + c]
+
+
+@kernel
+def _to_pixels(y: Any, scale: Any, shift: Any, out: Any, start: int, counter: Any) -> None:
+    for index in claims(counter, y.shape[0] * y.shape[1]):
+        n, row = divmod(index, y.shape[1])
+        source, target = y[n, row], out[n, start + row]
+        for at in range(len(target)):
+            target[at] = np.int32(np.rint(source[at] * scale + shift))
+
+
+def from_pixels(pixels: Tensor, beyond: Tensor, centre: Tensor | float, scale: float) -> Tensor:
+    count, height, width, channels = pixels.shape
+    out = torch.empty(count, height, width + len(beyond), channels)
+    centres = np.empty((count, 1, width, channels), np.float32)
+    centres[:] = np.asarray(centre)
+    arguments = _flat_rows(pixels), beyond.numpy(), centres.reshape(count, -1), np.float32(scale), _flat_rows(out)
+    share(count * height, functools.partial(_from_pixels, *arguments))
+    return out
+
+
+def to_pixels(y: Tensor, levels: Range, out: Tensor, start: int) -> None:
+    scale, shift = np.float32((levels[1] - levels[0]) / 2), np.float32(sum(levels) / 2)
+    share(y.shape[0] * y.shape[1], functools.partial(_to_pixels, _flat_rows(y), scale, shift, _flat_rows(out), start))
+
+
+def _flat_rows(x: Tensor) -> np.ndarray:
+    return x.contiguous().numpy().reshape(*x.shape[:2], -1)
 
 
 def _array(x: Tensor) -> np.ndarray:

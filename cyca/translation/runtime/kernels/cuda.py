@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cyca.translation.runtime.kernels.plain import repaint
+from cyca.translation.runtime.kernels.plain import from_pixels, repaint, to_pixels
 
-__all__ = ["activate", "repaint", "row_moments", "standardising_affine"]
+__all__ = ["activate", "from_pixels", "repaint", "row_moments", "standardising_affine", "to_pixels"]
 
 _ELEMENTS_PER_BLOCK = 4096
 

@@ -4,7 +4,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from cyca.io.pixels import Range, from_signed
 from cyca.models.ops import repainted
+
+
+def from_pixels(pixels: Tensor, beyond: Tensor, centre: Tensor | float, scale: float) -> Tensor:
+    """`(pixels - centre) * scale` in float32, with the columns that `beyond` names added on the right."""
+    if len(beyond):
+        # PyTorch cannot index uint16, so it is moved as int16.
+        moved = pixels.view(torch.int16) if pixels.dtype == torch.uint16 else pixels
+        pixels = torch.cat([moved, moved.index_select(2, beyond)], 2).view(pixels.dtype)
+    return pixels.float().sub_(centre).mul_(scale)
+
+
+def to_pixels(y: Tensor, levels: Range, out: Tensor, start: int) -> None:
+    """Write values from -1 to 1 to the rows of `out` from `start` on, less the columns that it lacks."""
+    out[:, start : start + y.shape[1]] = from_signed(y[:, :, : out.shape[2]], levels, out.dtype)
 
 
 def row_moments(x: Tensor) -> Tensor:
@@ -48,8 +63,8 @@ def activate(
         out[:, -pad:] = out[:, -2 * pad - 1 : -pad - 1].flip(1)
 
 
-def repaint(x: Tensor, above: int, coefficients: Tensor, places: Tensor, channels: int) -> Tensor:
-    """The light generator's output for rows of `x`, from `above` on. Each lies at its place in the `coefficients`.
+def repaint(x: Tensor, above: int, coefficients: Tensor, places: Tensor, channels: int, gain: float = 1) -> Tensor:
+    """The light generator's output for rows of `x / gain` from `above` on, each at its place in the `coefficients`.
 
     `x` and the result are NCHW, since they have few channels.
     """
@@ -57,5 +72,5 @@ def repaint(x: Tensor, above: int, coefficients: Tensor, places: Tensor, channel
     # Widened while there are few rows. What is left is a blend of whole rows.
     wide = F.interpolate(coefficients.permute(0, 3, 1, 2).contiguous(), (cells, x.shape[3]), mode="bilinear")
     blend = (1 - (places[:, None] - torch.arange(cells, device=x.device)).abs()).relu()
-    y = repainted(x.contiguous(), F.pad(blend, (0, 0, above, below)) @ wide, channels)
+    y = repainted((x / gain).contiguous(), F.pad(blend, (0, 0, above, below)) @ wide, channels)
     return y[:, :, above : above + len(places)].clamp_(-1, 1)
