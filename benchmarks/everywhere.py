@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -23,8 +24,10 @@ from torch.nn import functional as F
 from workloads import Workloads
 
 import cyca
+from cyca.cli.compile import compile_kernels
 from cyca.io.images import decode, encode
 from cyca.models.checkpoints.format import load_generator, load_own_model
+from cyca.models.compiled.convolution import Convolution
 from cyca.runtime.threads import cpu_cores
 
 CASES = [
@@ -43,9 +46,9 @@ CASES = [
     ("train translator", "", "10,000 tiny"),
     ("export", "ResNet-9", ""),
 ]
-STEPS, SAMPLE_SECONDS = 100, 3
+STEPS = 100
 ARITHMETIC = re.compile(
-    r"aten::(convolution(_backward)?|addmm|b?mm|_scaled_dot_product_flash.*)|onednn::qconv_pointwise"
+    r"aten::(convolution(_backward)?|addmm|b?mm|_scaled_dot_product_flash.*)|onednn::qconv_pointwise|cyca::convolution"
 )
 WRITING = {"TIFF": {"compression": "tiff_adobe_deflate"}, "JPEG": {"quality": 95, "subsampling": 0}}
 Image.MAX_IMAGE_PIXELS = None
@@ -54,6 +57,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("data", type=Path, help="holds gta5/ and generators/")
 parser.add_argument("--only", default="", help="a pattern for the cases, which read like 'translate light 100 MP'")
 parser.add_argument("--work", type=Path, help="keep the inputs here")
+parser.add_argument("--sample", type=float, default=3, help="seconds for which the plain loop runs")
 args = parser.parse_args()
 
 
@@ -77,11 +81,11 @@ def options_for(command: str, network: str, images: str, out: Path) -> dict[str,
     }.get(command, {})
 
 
-def scaled(work: Callable[[Path], None], paths: list[Path]) -> float:
+def scaled(work: Callable[[Path], None], paths: list[Path], seconds: float = 3) -> float:
     start = time.perf_counter()
     for done, path in enumerate(paths, 1):
         work(path)
-        if time.perf_counter() - start > SAMPLE_SECONDS and done >= 5:
+        if time.perf_counter() - start > seconds and done >= 5:
             break
     return (time.perf_counter() - start) / done * len(paths)
 
@@ -115,7 +119,7 @@ def plain_inference(command: str, ckpt: Path | None, paths: list[Path]) -> float
         logits = F.interpolate(network(network.preprocessing.to_unit(x)), x.shape[1:3], mode="bilinear")
         return logits.argmax(1)[0].byte().numpy()
 
-    return scaled(work, paths)
+    return scaled(work, paths, args.sample)
 
 
 def plain_training(ckpt: Path, paths: list[Path]) -> float:
@@ -142,7 +146,8 @@ def codec_seconds(paths: list[Path], writes: bool) -> float:
 
 def arithmetic_seconds(work: Callable[[], object]) -> float:
     """From a run of its own, since the profiler fragments the heap and slows everything else."""
-    with torch.profiler.profile() as profile:
+    recorded = torch.profiler.record_function("cyca::convolution")(Convolution.__call__)
+    with mock.patch.object(Convolution, "__call__", recorded), torch.profiler.profile() as profile:
         work()
     events = profile.profiler.kineto_results.events()
     return sum(event.duration_ns() for event in events if ARITHMETIC.fullmatch(event.name())) / 1e9
@@ -160,15 +165,15 @@ def measure(command: str, network: str, images: str, out: Path) -> list[str]:
     function(**options)
     inside = time.perf_counter() - start
     shutil.rmtree(out, ignore_errors=True)
-    arithmetic = arithmetic_seconds(lambda: function(**options)) if command != "info" else 0
-    shutil.rmtree(out, ignore_errors=True)
     paths = sorted(loads.images(images).rglob("*.*")) if images else []
-    limit = arithmetic + codec_seconds(paths, command in ("translate", "augment"))
     plain = None
     if command in ("translate", "predict", "eval", "info"):
         plain = plain_inference(command, options.get("ckpt"), paths)
     elif command == "train model":
         plain = plain_training(options["ckpt"], paths)
+    arithmetic = arithmetic_seconds(lambda: function(**options)) if command != "info" else 0
+    shutil.rmtree(out, ignore_errors=True)
+    limit = arithmetic + codec_seconds(paths, command in ("translate", "augment"))
     return [
         *(f"{seconds:.{1 + (seconds < 1)}f}" if seconds else "" for seconds in (whole, inside, plain, limit)),
         f"{peak:.2f}",
@@ -179,6 +184,7 @@ with tempfile.TemporaryDirectory() as temporary:
     loads = Workloads(args.data, args.work or Path(temporary))
     loads.work.mkdir(parents=True, exist_ok=True)
     # Libraries are loaded and kernels compiled before any function is timed.
+    compile_kernels()
     cyca.translate(loads.images("one"), loads.network("ResNet-9"), Path(temporary, "warm"))
     cyca.predict(loads.network("resnet18"), loads.images("one"))
     header("Seconds", ["command", "network", "input", "command line", "Python", "plain loop", "limit", "peak GiB"])

@@ -21,12 +21,14 @@ def load(name: str, graph: Path, shape: tuple[int, ...] | None = None) -> Callab
         return lambda x: session.run(None, {"input": x})[0]
     import openvino
 
-    model = openvino.Core().read_model(graph)
+    core = openvino.Core()
+    model = core.read_model(graph)
     if shape is not None:  # its best case
         model.reshape(shape)
     # It does not notice that oneDNN is held back, and would emulate bfloat16.
-    precision = "f32" if os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2" else "bf16"
-    compiled = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": precision})
+    has_bfloat16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    precision = "bf16" if has_bfloat16 and os.environ.get("ONEDNN_MAX_CPU_ISA") != "AVX2" else "f32"
+    compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": precision})
     return lambda x: compiled(x)[0]
 
 

@@ -7,6 +7,7 @@ import argparse
 import functools
 import itertools
 import tempfile
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from common import header, race, row
 from PIL import Image
 
 import cyca
+from cyca.cli.compile import compile_kernels
 from cyca.inference.predictors import TorchPredictor
 from cyca.models.backbones import architecture_named
 from cyca.models.base import make_preprocessing
@@ -29,7 +31,6 @@ BATCH = 14  # what cyca's pipeline forms of such images
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="holds pacs/")
 parser.add_argument("--networks", nargs="+", default=list(NETWORKS), choices=list(NETWORKS))
-parser.add_argument("--rounds", type=int, default=3, help="over the folder")
 args = parser.parse_args()
 cartoons = args.data / "pacs/cartoon"  # the head is often unsure of them, so small errors show
 
@@ -93,13 +94,15 @@ def compare(name: str, work: Path) -> None:
         "OpenVINO": functools.partial(their_classes, theirs, found["OpenVINO"]),
         "cyca": functools.partial(our_classes, ckpt, checkpoint.card.classes, found["cyca"]),
     }
+    whole = {who: timeit.timeit(loop, number=1) for who, loop in loops.items()}  # both are warm by now
     equal = lambda who: f"{100 * np.mean(np.equal(found[who], found['float32'])):.1f}"  # noqa: E731
-    for part, times, count in ("network", alone, BATCH), ("folder", race(loops, args.rounds), len(paths)):
+    for part, times, count in ("network", alone, BATCH), ("folder", whole, len(paths)):
         each = [f"{1000 * seconds / count:.1f}" for seconds in times.values()]
         row(name, part, ours.logits.way, *each, f"{times['OpenVINO'] / times['cyca']:.2f}x", *map(equal, loops))
 
 
 with tempfile.TemporaryDirectory() as folder:
+    compile_kernels()
     columns = ["network", "part", "cyca's way", "OpenVINO", "cyca", "ratio", "OpenVINO, % equal", "cyca, % equal"]
     header("Milliseconds an image, and top classes that equal those of float32", columns)
     for network in args.networks:

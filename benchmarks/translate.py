@@ -2,6 +2,8 @@
 
 import argparse
 import functools
+import itertools
+import math
 import runpy
 import shutil
 import sys
@@ -14,8 +16,11 @@ import peers
 import torch
 from common import CYCA, header, race, row, run_timed
 from PIL import Image
+from workloads import Workloads
 
 import cyca
+from cyca.cli.compile import compile_kernels
+from cyca.inference.precision import precisions
 from cyca.models.checkpoints.format import load_generator
 from cyca.translation.runtime.translator import Translator
 
@@ -27,8 +32,10 @@ parser.add_argument(
     "--reference", type=Path, required=True, help="the reference loop: a script taking CKPT SRC OUT DEVICE"
 )
 parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-parser.add_argument("--parts", nargs="+", default=["network", "folders", "memory"])
+parser.add_argument("--parts", nargs="+", default=["start", "network", "folders", "memory"])
 parser.add_argument("--folders", nargs="+", default=["32x32", "480x360", "full HD", "mixed"])
+parser.add_argument("--peers", nargs="+", default=["onnxruntime", "openvino"])
+parser.add_argument("--share", type=float, default=1, help="of the usual images and rounds, for a slow machine")
 args = parser.parse_args()
 on_gpu = args.device == "cuda"
 frames, photos = (
@@ -73,7 +80,7 @@ def network_alone(graph: Path) -> None:
     device = torch.device(args.device)
     eager = runpy.run_path(args.reference)["load"](args.ckpt).to(device)
     translator = Translator(load_generator(args.ckpt).network, device)
-    for kind in "480x360", "full HD":
+    for kind in (kind for kind in ("480x360", "full HD") if kind in args.folders):
         pixels = np.array(pictures(kind, 1)[0])
         pixels = pixels[: len(pixels) // 4 * 4, : pixels.shape[1] // 4 * 4].copy()
         image = torch.from_numpy(pixels)[None].to(device)
@@ -89,36 +96,52 @@ def network_alone(graph: Path) -> None:
                 compiled, x.to(torch.half, memory_format=torch.channels_last)
             )
         else:
-            for name in "onnxruntime", "openvino":
+            for name in args.peers:
                 contenders[name] = functools.partial(peers.load(name, graph, x.shape), x.numpy())
-        for precision in ("float32", chosen) if on_gpu else ("float32", "bfloat16", chosen):
+        for precision in reversed(precisions(device)):
             contenders[f"cyca {precision}"] = functools.partial(translator, image, precision)
-        times = race(contenders, 3 if kind == "full HD" and not on_gpu else 11)
-        header(f"Network alone, {kind}, ms", times)
+        times = race(contenders, math.ceil(args.share * (3 if kind == "full HD" and not on_gpu else 11)))
+        header(f"Network alone, {kind}, ms; auto takes {chosen}", times)
         row(*(f"{1000 * seconds:.1f}" for seconds in times.values()))
-    start = time.perf_counter()
-    translator(image[:, :333, :777], chosen).cpu()
-    print(f"\ncyca's first image of a new shape, 777x333: {1000 * (time.perf_counter() - start):.0f} ms")
+        start = time.perf_counter()
+        translator(image[:, :333, :377], chosen).cpu()
+        print(f"\ncyca's first image of a new shape, 377x333: {1000 * (time.perf_counter() - start):.0f} ms")
+
+
+def start_up(work: Path) -> None:
+    """One 256x256 image and the light generator."""
+    frames[0].crop((0, 0, 256, 256)).save(work / "small.png")
+    light, outs = Workloads(work, work).network("light"), (work / f"small{n}.png" for n in itertools.count())
+    translate = [*CYCA, "translate", "-q", "--src", work / "small.png", "--ckpt", light, "--device", args.device]
+    contenders = {
+        "cyca --help": lambda: run_timed([*CYCA, "--help"]),
+        "import torch, without tidying up": lambda: run_timed([sys.executable, "-c", "import os, torch; os._exit(0)"]),
+        "import torch": lambda: run_timed([sys.executable, "-c", "import torch"]),
+        "cyca translate": lambda: run_timed([*translate, "--out", next(outs)]),
+    }
+    times = race(contenders, 9)
+    header("One small image, seconds of a whole process", times)
+    row(*(f"{seconds:.2f}" for seconds in times.values()))
 
 
 def folder_to_folder(graph: Path, work: Path) -> None:
     counts = {"32x32": 4000, "480x360": 60, "full HD": 6, "mixed": 30}
     if on_gpu:
         counts = {"32x32": 20_000, "480x360": 2000, "full HD": 2000, "mixed": 1000}
-    others = [] if on_gpu else ["onnxruntime", "openvino"]
+    others = [] if on_gpu else args.peers
     header(
         "Folder to folder, images a second", ["folder", "images", "reference", *others, "cyca", "ratio", "worst PSNR"]
     )
     for kind in args.folders:
-        count = counts[kind]
+        count = math.ceil(args.share * counts[kind])
         src, out = make_folder(work / kind, kind, count), work / "out"
         few = count // 50 if on_gpu and kind == "full HD" else count // 10 if on_gpu else count
         short = make_folder(work / "short", kind, few)
         reference = [sys.executable, args.reference, args.ckpt]
         seconds = run_timed([*reference, short, out / "reference", args.device])[0]
         if few < count:  # the loop is too slow for the whole folder, and must not pay its start-up many times over
-            start_up = run_timed([*reference, make_folder(work / "one", kind, 1), out / "one", args.device])[0]
-            seconds = start_up + (seconds - start_up) * (count - 1) / (few - 1)
+            first = run_timed([*reference, make_folder(work / "one", kind, 1), out / "one", args.device])[0]
+            seconds = first + (seconds - first) * (count - 1) / (few - 1)
             shutil.rmtree(work / "one")
         times = [seconds]
         times += [run_timed([sys.executable, peers.__file__, name, graph, src, out / name])[0] for name in others]
@@ -173,10 +196,11 @@ with tempfile.TemporaryDirectory() as folder:
     work, graph = Path(folder), Path(folder, "bare.onnx")
     if not on_gpu:
         cyca.export(args.ckpt, graph, bare=True)
-    # The first run after installing compiles the kernels.
+        compile_kernels()
+    # On a GPU, the first run after installing compiles the kernels.
     cyca.translate(make_folder(work / "warm", "480x360", 1), args.ckpt, work / "warmed", device=args.device)
-    print(f"cyca --help: {min(run_timed([*CYCA, '--help'])[0] for _ in range(5)):.2f} s")
     parts = {
+        "start": lambda: start_up(work),
         "folders": lambda: folder_to_folder(graph, work),
         "memory": lambda: memory(work),
         "network": lambda: network_alone(graph),
