@@ -16,7 +16,11 @@ def compile_kernels() -> None:
     image = probe_image(128, 128)
     for shape in SHAPES:
         translator = Translator(build_generator(shape).initialise(0).requires_grad_(False), CPU)
-        translator(image, translator.choose(translator.precisions_for(image[0].numpy())))
+        for precision in (
+            translator.choose(translator.precisions_for(image[0].numpy())),
+            "float32",
+        ):  # as tiny images need
+            translator(image, precision)
 
 
 if __name__ == "__main__":
