@@ -86,7 +86,7 @@ class Translator:
             return ("float32",)
         if self.precision != "auto":
             return (self.precision,)
-        if self._is_small_job(pixels.shape[0] * pixels.shape[1]):
+        if self._is_small_job(*pixels.shape[:2]):
             return ("float32",)
         return tuple(name for name in self._offered if suits(name, pixels))
 
@@ -103,7 +103,8 @@ class Translator:
         compiles = self.device.type == "cpu" and kernels_for(self.device) is not plain
         return measured_ways() if compiles and self.generator.is_wide else usual_ways(self.device, compiles)
 
-    def _is_small_job(self, area: int) -> bool:
+    def _is_small_job(self, height: int, width: int) -> bool:
+        area = self._padded(height) * self._padded(width)  # a U-Net's may be many times the image's
         work = area * (self.generator.macs_per_pixel + PIXEL_WORK) + self._layers * LAYER_WORK
         return self.device.type == "cpu" and not self._outlay.is_repaid_by(self.images * work)
 
@@ -137,7 +138,7 @@ class Translator:
             tile, budget = self._tiling(itemsize)
         while True:
             try:
-                with self._launching(precision, self._is_small_job(height * width)) as ops:
+                with self._launching(precision, self._is_small_job(height, width)) as ops:
                     on_device = pixels.to(self.device, non_blocking=True)
                     return self._translate(ops, on_device, levels, out_levels, tile, budget)
             except (RuntimeError, MemoryError, OSError) as error:
