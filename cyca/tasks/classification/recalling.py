@@ -27,6 +27,9 @@ class Recalling(Predictor):
         model.on(self.device).freeze(AFTER_STEM_MACS)
         self.store = FeatureStore(model)
 
+    def expect(self, images: int) -> None:
+        self.whole.expect(images)
+
     @torch.no_grad()
     def run(self, pixels: Tensor, variant: Any = None, contexts: Any = ()) -> Tensor:
         preprocessing, store = self.card.preprocessing, self.store
