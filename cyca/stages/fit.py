@@ -21,6 +21,7 @@ from cyca.tasks.training import Defaults
 log = logging.getLogger(__name__)
 LEAST_LEARNT = 0.25  # of the way from chance to perfect, by the mean recall of the classes
 TRIAL_STEPS = 20  # whoever asks for fewer is trying the command out, and expects no model
+SCORED_BATCHES = 2  # of held-out and of training images, so that scoring is a few percent of a run
 LEAST_BATCH = 2  # on each rank, for batch norm
 
 
@@ -87,7 +88,8 @@ class Train(Fit):
         loaders = [context.source, *(context.cached(held_out) if held_out else [])]
 
         def measure(method: Method) -> float:
-            model, most = method.ema.network if method.ema else context.model, context.training.most_checked
+            model = method.ema.network if method.ema else context.model
+            most = SCORED_BATCHES * self.settings(context).batch_size
             seed_rngs(context.source.device, seed_of(context.general.seed, "score"))  # each step seeds itself anew
             passes = [one for loader in loaders for one in loader.passes(model, loader.sample(most), "strong")]
             losses = torch.cat([context.objective.each_loss(logits, y) for _, logits, y in passes])
