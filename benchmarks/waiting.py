@@ -75,6 +75,7 @@ args = parser.parse_args()
 with tempfile.TemporaryDirectory() as temporary:
     work = Path(temporary)
     os.environ["CYCA_CACHE"] = str(work / "cache")
+    subprocess.check_call([sys.executable, "-m", "cyca.cli.compile"], stdout=subprocess.DEVNULL)  # as install.sh does
     header("Time to a result", ["command", "seconds", "notes"])
     for name in args.parts or PARTS:
         PARTS[name]()

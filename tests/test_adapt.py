@@ -119,7 +119,7 @@ def test_presets_and_report(recipe):
     assert all(title in page for title in ("Curves", "Features", "Predicted classes", "Least certain"))
 
 
-@pytest.mark.parametrize("trained", [0, 0.15], ids=["head alone", "last stage"])
+@pytest.mark.parametrize("trained", [0, pytest.param(0.15, marks=pytest.mark.slow)], ids=["head alone", "last stage"])
 def test_pretrained_backbone(trained):
     torch.manual_seed(0)
     torch.save(timm.create_model("resnet18").state_dict(), "r.pth")

@@ -132,6 +132,7 @@ def test_a_cameras_frame_is_one_view_at_any_resolution(frame, image, whole):
     assert (windows.window_counts(*image, frame, "auto") == (1, 1)) == whole
 
 
+@pytest.mark.slow
 def test_the_onnx_file_takes_a_1080p_frame_for_one_view_too(trained):
     write("m.safetensors", load_own_model(trained).with_card(frame=(120, 160)).to_bytes())
     cyca("export", "--ckpt", "m.safetensors", "--out", "m.onnx")

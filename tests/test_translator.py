@@ -62,7 +62,9 @@ def command(*more, steps=10, config=QUICK, out="g", src="src"):
     )
 
 
-@pytest.mark.parametrize(("side", "network", "steps"), [(24, "ResNet", 300), (72, "light", 200)])
+@pytest.mark.parametrize(
+    ("side", "network", "steps"), [pytest.param(24, "ResNet", 300, marks=pytest.mark.slow), (72, "light", 200)]
+)
 def test_blobs_take_the_tint_and_keep_their_polarity(side, network, steps):
     blobs("src", (30, 30, 30), side=side), blobs("tgt", (150, 30, 40), side=side, seed=1)
     summary = report(*command(steps=steps))
