@@ -18,7 +18,7 @@ PLAIN_PASS = """import sys, timm, torch
 from PIL import Image
 from torchvision.transforms.functional import to_tensor
 network = timm.create_model(sys.argv[1], pretrained=True, img_size=224).eval()
-paths = [line.rpartition(" ")[0] for line in open(sys.argv[2])]
+paths = [line.rpartition(",")[0] for line in open(sys.argv[2])][1:]
 with torch.no_grad():
     for start in range(0, len(paths), 16):
         network(torch.stack([to_tensor(Image.open(path).resize((224, 224))) for path in paths[start : start + 16]]))
@@ -30,19 +30,19 @@ def fresh(*arguments: object) -> dict:
     return summary_of(*arguments)
 
 
-def photos() -> None:
-    for name in "office31/webcam", "aerial/near":
-        lines = [f"{path} {path.parent.name}\n" for path in sorted((args.data.resolve() / name).glob("*/*"))]
-        random.Random(0).shuffle(lines)
-        known, others, model = (work / f"{Path(name).name}{end}" for end in (".txt", "-others.txt", ".safetensors"))
-        known.write_text("".join(lines[:330])), others.write_text("".join(lines[330:]))
-        plain = run_timed([sys.executable, "-c", PLAIN_PASS, DEFAULT_BACKBONE, known])[0]
-        seconds = fresh("train", "model", "--src", known, "--out", model)["seconds"]
-        again = summary_of("eval", "--ckpt", model, "--src", known)["seconds"]
-        accuracy = summary_of("eval", "--ckpt", model, "--src", others)["accuracy"]
-        row(f"One plain pass over 330 photos of {name}", f"{plain:.0f}", "")
-        row("`train model` on them", f"{seconds:.0f}", f"{seconds / plain:.1f}x; {accuracy:.1%} on the other photos")
-        row("Then `eval` on them", f"{again:.0f}", "")
+def photos(name: str) -> None:
+    lines = [f"{path},{path.parent.name}\n" for path in sorted((args.data.resolve() / name).glob("*/*"))]
+    random.Random(0).shuffle(lines)
+    known, others, model = (work / f"{Path(name).name}{end}" for end in (".csv", "-others.csv", ".safetensors"))
+    for table, rows in (known, lines[:330]), (others, lines[330:]):
+        table.write_text("".join(["path,label\n", *rows]))
+    plain = run_timed([sys.executable, "-c", PLAIN_PASS, DEFAULT_BACKBONE, known])[0]
+    seconds = fresh("train", "model", "--src", known, "--out", model)["seconds"]
+    again = summary_of("eval", "--ckpt", model, "--src", known)["seconds"]
+    accuracy = summary_of("eval", "--ckpt", model, "--src", others)["accuracy"]
+    row(f"One plain pass over 330 photos of {name}", f"{plain:.0f}", "")
+    row("`train model` on them", f"{seconds:.0f}", f"{seconds / plain:.1f}x; {accuracy:.1%} on the other photos")
+    row("Then `eval` on them", f"{again:.0f}", "")
 
 
 def digits() -> None:
@@ -66,7 +66,12 @@ def demo() -> None:
     row("The same beside a busy process", f"{seconds:.0f}", f"{seconds / alone['seconds']:.1f}x")
 
 
-PARTS = {part.__name__: part for part in (photos, digits, demo)}
+PARTS = {
+    "webcam": lambda: photos("office31/webcam"),
+    "aerial": lambda: photos("aerial/near"),
+    "digits": digits,
+    "demo": demo,
+}
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="holds digits/, office31/ and aerial/")
 parser.add_argument("parts", nargs="*", choices=PARTS)
