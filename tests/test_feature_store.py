@@ -62,6 +62,15 @@ def test_later_commands_run_the_backbone_on_new_images_alone(seen, monkeypatch):
     assert report("eval", "--ckpt", "a.safetensors", "--src", "src", "--device", "cpu") == scores
 
 
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_head_is_tried_alone_only_if_it_can_be_fitted_in_closed_form(monkeypatch, bias):
+    network = timm.create_model("resnet18", num_classes=2)
+    network.fc = torch.nn.Linear(512, 2, bias=bias)
+    monkeypatch.setattr(timm, "create_model", lambda *given, **options: network)
+    command = "train", "model", "--src", bars("src", 4, side=80), "--arch", "resnet18", "--out", "m.safetensors"
+    assert ("try head" in report(*command, "--dry-run")["stages"]) == bias
+
+
 def test_an_entry_belongs_to_its_pixels_and_weights(seen):
     x = images(4)
     first = FeatureStore(frozen()).frozen_forward(x)

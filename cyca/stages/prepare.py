@@ -40,7 +40,9 @@ class TryHead(Stage[ModelContext]):
         request, model = context.request, context.model
         config, general = request.config, context.general.model_fields_set & {"trained_gmacs", "augmentations"}
         stated = config.method or config.source or general or request.model.ckpt or request.has_budget
-        return not stated and context.training.head_starts_fitted(model) and not model.trains_head_alone
+        if stated or not context.training.head_starts_fitted(model) or model.trains_head_alone:
+            return False
+        return model.head.bias is not None  # the closed form needs one
 
     def run(self, context: ModelContext) -> None:
         def measure() -> float:
