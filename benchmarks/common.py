@@ -35,6 +35,12 @@ def summary_of(*arguments: object) -> dict:
     return summary | {"seconds": time.perf_counter() - start}
 
 
+def training_seconds(model: Path) -> float:
+    """Spent in the steps of all stages, by the log of the run that wrote `model`."""
+    lines = map(json.loads, Path(f"{model}.run/log.jsonl").read_text().splitlines())
+    return sum({line["stage"]: line["seconds"] for line in lines}.values())
+
+
 def digit_folders(data: Path, name: str, split: str, work: Path, count: int | None = None) -> Path:
     """An archive of digits, or its first `count`, as class folders of PNG files."""
     folder = work / f"{name}_{split}{count or ''}"

@@ -1,12 +1,11 @@
 """Whether --time is kept, and how much of it training gets. Start-up is the time of a process that only imports."""
 
 import argparse
-import json
 import sys
 import tempfile
 from pathlib import Path
 
-from common import digit_folders, header, row, run_timed, summary_of
+from common import digit_folders, header, row, run_timed, summary_of, training_seconds
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="holds digits/, office31/ and cells/")
@@ -27,6 +26,5 @@ with tempfile.TemporaryDirectory() as temporary:
     header(f"Seconds, after {start_up:.1f} of start-up", ["command", "--time", "taken", "in training steps", "steps"])
     for index, (name, seconds, command) in enumerate(cases):
         summary = summary_of(*command, "--time", f"{seconds}s", "--out", work / f"{index}.safetensors")
-        lines = map(json.loads, (work / f"{index}.safetensors.run/log.jsonl").read_text().splitlines())
-        training = sum({line["stage"]: line["seconds"] for line in lines}.values())
+        training = training_seconds(work / f"{index}.safetensors")
         row(name, seconds, f"{summary['seconds'] - start_up:.1f}", f"{training:.1f}", summary["steps"])

@@ -1,7 +1,6 @@
 """How long a user waits for a result. Each figure is a whole process, which starts with an empty feature store."""
 
 import argparse
-import json
 import os
 import random
 import shutil
@@ -10,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import digit_folders, header, row, run_timed, summary_of
+from common import digit_folders, header, row, run_timed, summary_of, training_seconds
 
 from cyca.models.backbones import DEFAULT_BACKBONE
 
@@ -50,8 +49,7 @@ def digits() -> None:
     src, tgt, test = (digit_folders(args.data, name, split, work) for name, split in names)
     seconds = fresh("adapt", "--src", src, "--tgt", tgt, "--out", model := work / "digits.safetensors")["seconds"]
     accuracy = summary_of("eval", "--ckpt", model, "--src", test)["accuracy"]
-    lines = map(json.loads, Path(f"{model}.run/log.jsonl").read_text().splitlines())
-    training = sum({line["stage"]: line["seconds"] for line in lines}.values())
+    training = training_seconds(model)
     row("`adapt`, SVHN to MNIST", f"{seconds:.0f}", f"{accuracy:.1%}; {training:.0f} s in training steps")
 
 

@@ -16,10 +16,8 @@ def compile_kernels() -> None:
     image = probe_image(128, 128)
     for shape in SHAPES:
         translator = Translator(build_generator(shape).initialise(0).requires_grad_(False), CPU)
-        for precision in (
-            translator.choose(translator.precisions_for(image[0].numpy())),
-            "float32",
-        ):  # as tiny images need
+        usual = translator.choose(translator.precisions_for(image[0].numpy()))
+        for precision in usual, "float32":  # tiny images need the second
             translator(image, precision)
 
 

@@ -14,6 +14,7 @@ POINTS = 0, 1, -1, 2, -0.5  # and infinity
 LARGEST_SIDE, LEAST_IMAGES = 2 * TILE, 16  # beyond these, the transforms cost more than they save
 
 
+@functools.cache
 def _powers(count: int) -> Tensor:
     """Evaluates a polynomial of `count` coefficients at each point."""
     finite = torch.tensor(POINTS, dtype=torch.float64)[:, None] ** torch.arange(count)
