@@ -6,7 +6,7 @@ import click
 from click.shell_completion import get_completion_class
 
 import cyca
-from cyca.cli import inference, training
+from cyca.cli import evaluation, inference, training
 from cyca.cli.shell import choice
 
 
@@ -41,7 +41,7 @@ def completion(shell: str) -> None:
 for _command in (
     inference.translate,
     inference.predict,
-    inference.evaluate,
+    evaluation.evaluate,
     inference.export,
     inference.info,
     training.train,

@@ -9,29 +9,17 @@ from cyca.cli.shell import (
     common,
     generator_options,
     hint_options,
-    ignore_option,
     key_option,
     masks_option,
     network_options,
-    options,
     print_facts,
-    print_json,
     print_line,
     record_printer,
+    resizing_options,
     selection_options,
     windows_option,
 )
 from cyca.config.registry import FORMATS
-
-resizing_options = options(
-    click.option(
-        "--crop",
-        type=float,
-        metavar="FRACTION",
-        help="Your own classifier's centre crop: 0.875 for Resize(256), CenterCrop(224).  [default: the whole image]",
-    ),
-    click.option("--interpolation", type=click.Choice(["bilinear", "bicubic"]), help="How your own model resizes."),
-)
 
 
 @click.command()
@@ -132,53 +120,3 @@ def predict(as_json: bool, **arguments: Any) -> bool:
     """
     fields = ("out",) if arguments["out"] else ("src", "label", "confidence")
     return bool(cyca.predict(**arguments, on_record=record_printer(as_json, *fields)).failed)
-
-
-@click.command("eval")
-@click.option(
-    "--ckpt", metavar="FILE", required=True, help="A classifier or segmenter, its .onnx file, or a generator."
-)
-@click.option("--src", metavar="PATH", required=True, help="Class folders, a list or CSV, or images with masks.")
-@click.option("--tgt", metavar="PATH", help="For a generator: images in the wanted style.")
-@click.option("--labeler", metavar="FILE", help="For a generator: a model whose predictions should survive.")
-@click.option("--weights", metavar="FILE", help="For a generator: ResNet-18's weights, in place of a download.")
-@ignore_option
-@windows_option
-@selection_options
-@hint_options
-@resizing_options
-@network_options
-@common
-def evaluate(as_json: bool, overwrite: bool, **arguments: Any) -> bool:
-    """Score a model on labelled images, whose classes are matched by name. Or judge a generator.
-
-    \b
-    Examples:
-      cyca eval --ckpt adapted.safetensors --src real-test/
-      cyca eval --ckpt g_st.safetensors --src sim/ --tgt real/ --labeler model.safetensors
-    """
-    scores = cyca.evaluate(**arguments)
-    if not scores:  # among several processes, the first alone has them
-        return False
-    if as_json:
-        print_json(scores)
-    else:
-        print_facts({name: value for name, value in scores.items() if not isinstance(value, list | dict)}, False)
-        if "classes" in scores:
-            _print_classes(scores)
-    return bool(scores["failed"])
-
-
-def _print_classes(scores: dict[str, Any]) -> None:
-    """Each class's score, beside its row of the confusion matrix where the eye can still count its columns."""
-    classes, width = scores["classes"], max(map(len, scores["classes"]))
-    cell = len(str(max(map(max, scores["confusion"])))) + 1
-    fits = len(classes) <= 12 and len(classes) * cell <= 100
-    print_line(
-        f"\n{'':{width}}  score  {'predicted as each class, in this order' if fits else 'most often mistaken for'}"
-    )
-    for index, (name, row) in enumerate(zip(classes, scores["confusion"], strict=True)):
-        count, other = max((count, other) for other, count in enumerate(row) if other != index)
-        rest = "".join(f"{count:{cell}}" for count in row) if fits else f" {classes[other]} ({count})" * bool(count)
-        score = f"{scores['per_class'][name]:.3f}" if name in scores["per_class"] else "    -"
-        print_line(f"{name:{width}}  {score} {rest}")

@@ -150,6 +150,15 @@ key_option = click.option("--key", metavar="NAME", help="Which network to take f
 range_option = click.option(
     "--range", metavar="LOW:HIGH", help="Black and white in 16-bit files, such as 0:4095 for 12 bits."
 )
+resizing_options = options(
+    click.option(
+        "--crop",
+        type=float,
+        metavar="FRACTION",
+        help="Your own classifier's centre crop: 0.875 for Resize(256), CenterCrop(224).  [default: the whole image]",
+    ),
+    click.option("--interpolation", type=click.Choice(["bilinear", "bicubic"]), help="How your own model resizes."),
+)
 network_options = options(range_option, key_option)
 # What someone else's model does not say of itself. With labelled images, cyca works these out.
 hint_options = options(

@@ -1,0 +1,69 @@
+"""The command that scores a network."""
+
+from typing import Any
+
+import click
+
+import cyca
+from cyca.cli.shell import (
+    common,
+    hint_options,
+    ignore_option,
+    network_options,
+    print_facts,
+    print_json,
+    print_line,
+    resizing_options,
+    selection_options,
+    windows_option,
+)
+
+
+@click.command("eval")
+@click.option(
+    "--ckpt", metavar="FILE", required=True, help="A classifier or segmenter, its .onnx file, or a generator."
+)
+@click.option("--src", metavar="PATH", required=True, help="Class folders, a list or CSV, or images with masks.")
+@click.option("--tgt", metavar="PATH", help="For a generator: images in the wanted style.")
+@click.option("--labeler", metavar="FILE", help="For a generator: a model whose predictions should survive.")
+@click.option("--weights", metavar="FILE", help="For a generator: ResNet-18's weights, in place of a download.")
+@ignore_option
+@windows_option
+@selection_options
+@hint_options
+@resizing_options
+@network_options
+@common
+def evaluate(as_json: bool, overwrite: bool, **arguments: Any) -> bool:
+    """Score a model on labelled images, whose classes are matched by name. Or judge a generator.
+
+    \b
+    Examples:
+      cyca eval --ckpt adapted.safetensors --src real-test/
+      cyca eval --ckpt g_st.safetensors --src sim/ --tgt real/ --labeler model.safetensors
+    """
+    scores = cyca.evaluate(**arguments)
+    if not scores:  # among several processes, the first alone has them
+        return False
+    if as_json:
+        print_json(scores)
+    else:
+        print_facts({name: value for name, value in scores.items() if not isinstance(value, list | dict)}, False)
+        if "classes" in scores:
+            _print_classes(scores)
+    return bool(scores["failed"])
+
+
+def _print_classes(scores: dict[str, Any]) -> None:
+    """Each class's score, beside its row of the confusion matrix where the eye can still count its columns."""
+    classes, width = scores["classes"], max(map(len, scores["classes"]))
+    cell = len(str(max(map(max, scores["confusion"])))) + 1
+    fits = len(classes) <= 12 and len(classes) * cell <= 100
+    print_line(
+        f"\n{'':{width}}  score  {'predicted as each class, in this order' if fits else 'most often mistaken for'}"
+    )
+    for index, (name, row) in enumerate(zip(classes, scores["confusion"], strict=True)):
+        count, other = max((count, other) for other, count in enumerate(row) if other != index)
+        rest = "".join(f"{count:{cell}}" for count in row) if fits else f" {classes[other]} ({count})" * bool(count)
+        score = f"{scores['per_class'][name]:.3f}" if name in scores["per_class"] else "    -"
+        print_line(f"{name:{width}}  {score} {rest}")
