@@ -1,5 +1,6 @@
 """`cyca info`: describe a checkpoint, or a data folder and its problems."""
 
+import functools
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -10,41 +11,44 @@ from cyca.data.layout import Sample, folder_of
 from cyca.data.selection import select
 from cyca.data.tables import TABLE_SUFFIXES
 from cyca.errors import CycaError, UsageError
-from cyca.io.files import as_path
+from cyca.io.files import checkpoint_path, is_model_folder
 from cyca.io.images import decode, is_image, read_file
 from cyca.runtime.progress import progress
 from cyca.runtime.threads import in_threads
 from cyca.tasks.base import task_of
 
+_UNSHOWN: Any = {"original_names": True, "architecture": {"config"}}
 
-def info(path: PathLike, *, masks: PathLike | None = None, key: str | None = None) -> dict[str, Any]:
+
+def info(
+    path: PathLike, *, masks: PathLike | None = None, key: str | None = None, trust: bool | None = None
+) -> dict[str, Any]:
     """Return what `--json` prints. For data, every file is decoded, and `problems` lists what is wrong."""
-    path = as_path(path)
+    path = checkpoint_path(path)
     if not path.exists():
         raise UsageError(f"{path} does not exist. Name a checkpoint or a folder of images.")
-    if path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES or is_image(str(path)):
+    if (path.is_dir() and not is_model_folder(path)) or path.suffix.lower() in TABLE_SUFFIXES or is_image(str(path)):
         return {"path": str(path), **_describe_data(path, masks)}
-    return {"path": str(path), **_describe_checkpoint(path, key)}
+    return {"path": str(path), **_describe_checkpoint(path, key, trust)}
 
 
-def _describe_checkpoint(path: Path, key: str | None) -> dict[str, Any]:
+def _describe_checkpoint(path: Path, key: str | None, trust: bool | None) -> dict[str, Any]:
     import torch
 
     from cyca.models.checkpoints import format
     from cyca.models.checkpoints.spec import ModelSpec
     from cyca.tasks.serving import serving_of
 
-    if path.suffix.lower() == ".onnx":
-        metadata = format.read_onnx_metadata(path)
-        card = format.read_card(metadata, path).model_dump(mode="json", exclude={"original_names"})
+    model = ModelSpec(path, key, trust=trust)
+    if model.is_onnx and format.METADATA_KEY in (metadata := format.read_onnx_metadata(path)):
+        card = format.read_card(metadata, path).model_dump(mode="json", exclude=_UNSHOWN)
         return {name: value for name, value in metadata.items() if name != format.METADATA_KEY} | card
     kind = format.kind_of(path)
-    checkpoint = format.load_generator(path, key) if kind == "generator" else format.load_own_model(path)
-    if checkpoint is None:
-        network, outputs = serving_of(ModelSpec(path, key), torch.device("cpu")).recognise()
-        return {"kind": kind, "network": network, "outputs": outputs}
+    load: Any = functools.partial(format.load_generator, key=key) if kind == "generator" else format.load_own_model
+    if model.is_black_box or (checkpoint := load(path)) is None:
+        return {"kind": kind} | serving_of(model, torch.device("cpu")).recognise()
     parameters = sum(parameter.numel() for parameter in checkpoint.network.parameters())
-    card = checkpoint.card.model_dump(mode="json", exclude={"original_names"})
+    card = checkpoint.card.model_dump(mode="json", exclude=_UNSHOWN)
     return {"network": str(checkpoint.card.architecture), "parameters": parameters, **card}
 
 

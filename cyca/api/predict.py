@@ -10,7 +10,7 @@ from cyca.data.layout import Layout, Sample
 from cyca.data.selection import FilesFrom, select
 from cyca.inference.folders import Batching, OnRecord, Record, Summary, check_output_folder
 from cyca.io.files import as_path
-from cyca.models.checkpoints.spec import InferenceHints, ModelSpec
+from cyca.models.checkpoints.spec import Hints, ModelSpec
 from cyca.runtime.distributed import Ranks
 from cyca.tasks.serving import serving_of
 
@@ -33,7 +33,7 @@ def predict(
     device: str = "auto",
     overwrite: bool = False,
     on_record: OnRecord | None = None,
-    **hints: Unpack[InferenceHints],
+    **hints: Unpack[Hints],
 ) -> Summary:
     """Classify images, or write their masks under `out`.
 

@@ -6,6 +6,7 @@ import click
 
 import cyca
 from cyca.cli.shell import (
+    choice,
     common,
     generator_options,
     hint_options,
@@ -15,10 +16,11 @@ from cyca.cli.shell import (
     print_facts,
     print_line,
     record_printer,
-    resizing_options,
     selection_options,
+    trust_option,
     windows_option,
 )
+from cyca.config.options import ExportFormat
 from cyca.config.registry import FORMATS
 
 
@@ -53,26 +55,29 @@ def translate(as_json: bool, **arguments: Any) -> bool:
 
 
 @click.command()
-@click.option("--ckpt", metavar="FILE", required=True, help="The network to export.")
-@click.option("--out", metavar="FILE", required=True, help="A name ending in .onnx or .safetensors.")
+@click.option("--ckpt", metavar="PATH|hf:NAME", required=True, help="The network to export.")
+@click.option("--out", metavar="PATH", required=True, help="A .onnx, .safetensors or .pth file, or a folder.")
+@click.option(
+    "--format", type=choice(ExportFormat), help="original is the form that the model came in.  [default: by --out]"
+)
 @click.option("--bare", is_flag=True, help="The network alone: float NCHW, with no scaling or padding.")
 @click.option("--runtime", type=click.Choice(["tensorrt"]), help="Keep to the operators and types that this takes.")
 @click.option("--src", metavar="PATH", help="Labelled images that your own model knows, to find its preprocessing.")
 @masks_option
 @windows_option
 @hint_options
-@resizing_options
 @generator_options
 @common
 def export(as_json: bool, **arguments: Any) -> None:
-    """Write a network as ONNX, or in cyca's own format.
+    """Write a network as ONNX, in cyca's own format, or for the library that it came from.
 
     The ONNX file takes images of any size as they are decoded. It is run and compared with PyTorch before it is
     written.
 
     \b
-    Example:
+    Examples:
       cyca export --ckpt latest_net_G_A.pth --out generator.onnx
+      cyca export --ckpt adapted.safetensors --format original --out adapted.pth
     """
     record_printer(as_json, "out")(cyca.export(**arguments))
 
@@ -81,8 +86,9 @@ def export(as_json: bool, **arguments: Any) -> None:
 @click.argument("path", metavar="PATH")
 @masks_option
 @key_option
+@trust_option
 @common
-def info(path: str, masks: str | None, key: str | None, as_json: bool, **unused: Any) -> bool:
+def info(path: str, masks: str | None, key: str | None, trust: bool | None, as_json: bool, **unused: Any) -> bool:
     """Describe and check a checkpoint or a data folder.
 
     Every image and mask is decoded. The exit status is 1 if there are problems.
@@ -91,7 +97,7 @@ def info(path: str, masks: str | None, key: str | None, as_json: bool, **unused:
     Example:
       cyca info sim/
     """
-    facts = cyca.info(path, masks=masks, key=key)
+    facts = cyca.info(path, masks=masks, key=key, trust=trust)
     problems = facts.get("problems", [])
     print_facts(facts if as_json else facts | {"problems": None}, as_json)
     for problem in [] if as_json else problems:
@@ -100,14 +106,15 @@ def info(path: str, masks: str | None, key: str | None, as_json: bool, **unused:
 
 
 @click.command()
-@click.option("--ckpt", metavar="FILE", required=True, help="A classifier or segmenter, or its exported .onnx file.")
+@click.option(
+    "--ckpt", metavar="PATH|hf:NAME", required=True, help="A classifier or segmenter: a file, or a model's folder."
+)
 @click.option("--src", metavar="PATH|-", help="A folder, a list or CSV, one image, or - for standard input.")
 @click.option("--out", metavar="DIR", help="Where a segmenter's masks go.")
 @click.option("--overlay", is_flag=True, help="Also write each image under its mask's colours, in <out>/overlays/.")
 @windows_option
 @selection_options
 @hint_options
-@resizing_options
 @network_options
 @common
 def predict(as_json: bool, **arguments: Any) -> bool:

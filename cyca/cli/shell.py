@@ -146,18 +146,14 @@ windows_option = click.option(
     default="auto",
     help="Segment in sliding windows. auto does so for images much larger than the model's frames.",
 )
-key_option = click.option("--key", metavar="NAME", help="Which network to take from a file that holds several.")
+key_option = click.option(
+    "--key", metavar="NAME", help="Which network to take from a file, or which output of an ONNX file."
+)
 range_option = click.option(
     "--range", metavar="LOW:HIGH", help="Black and white in 16-bit files, such as 0:4095 for 12 bits."
 )
-resizing_options = options(
-    click.option(
-        "--crop",
-        type=float,
-        metavar="FRACTION",
-        help="Your own classifier's centre crop: 0.875 for Resize(256), CenterCrop(224).  [default: the whole image]",
-    ),
-    click.option("--interpolation", type=click.Choice(["bilinear", "bicubic"]), help="How your own model resizes."),
+trust_option = click.option(
+    "--trust", is_flag=True, default=None, help="Load a torch.export or TorchScript file, which can run any code."
 )
 network_options = options(range_option, key_option)
 # What someone else's model does not say of itself. With labelled images, cyca works these out.
@@ -167,7 +163,15 @@ hint_options = options(
     click.option("--size", metavar="N|WxH", help="The size to which images are resized for the network."),
     click.option("--mean", metavar="R,G,B", help="What your own model subtracts from pixels in 0..1."),
     click.option("--std", metavar="R,G,B", help="What it then divides them by."),
+    click.option(
+        "--crop",
+        type=float,
+        metavar="FRACTION",
+        help="Your own classifier's centre crop: 0.875 for Resize(256), CenterCrop(224).  [default: the whole image]",
+    ),
+    click.option("--interpolation", type=click.Choice(["bilinear", "bicubic"]), help="How your own model resizes."),
     click.option("--head", metavar="FILE", help="The classifier's file, if --ckpt holds the encoder alone."),
+    trust_option,
 )
 generator_options = options(
     click.option(

@@ -12,6 +12,7 @@ PathLike = str | os.PathLike[str]
 Precision = Literal["auto", "float32", "bfloat16", "float16", "int16", "int8"]
 BatchNormStatistics = Literal["stored", "image"]
 Windows = Literal["auto", "always", "never"]
+ExportFormat = Literal["original", "transformers", "timm", "pytorch", "onnx", "safetensors"]
 
 STANDARD_STREAM = "-"
 STORE_VARIABLE, STORE_GIB = "CYCA_FEATURES_GIB", 4
@@ -87,7 +88,7 @@ def parse_numbers(text: str, option: str) -> tuple[float, ...]:
 def refuse_unused(what: str, **options: object) -> None:
     """Options that would have no effect on `what` are never dropped in silence."""
     for name, value in options.items():
-        if value not in (None, "auto", (), []):
+        if value is not False and value not in (None, "auto", (), []):
             raise UsageError(f"--{name.replace('_', '-')} has no effect on {what}. Drop it.")
 
 

@@ -27,7 +27,8 @@ TRANSLATOR_RECIPES = Registry(
 AUGMENT_RECIPES = Registry(default="recipes.default:AUGMENT", mada="recipes.mada:AUGMENT")
 # By the `library` of a checkpoint's architecture.
 PROVIDERS = Registry(
-    cyca="models.providers.builtin", timm="models.providers.timm", torchvision="models.providers.torchvision"
+    {"cyca": "models.providers.builtin", "timm": "models.providers.timm", "torchvision": "models.providers.torchvision"}
+    | dict.fromkeys(("transformers", "black-box"), "models.providers.nameless")
 )
 TEACHERS = Registry(model="teachers.model:ModelTeacher")
 

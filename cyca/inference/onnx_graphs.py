@@ -51,6 +51,7 @@ def bare_graph(card: ModelCard, network: nn.Module) -> Graph:
     values = f"float32: (pixel / white - {list(preprocessing.mean)}) / {list(preprocessing.std)} in, logits out"
     metadata = _described(card, "NCHW", values, f"height {height}, width {width}")
     metadata |= {} if preprocessing.resizes_plainly else {"resizing": str(preprocessing)}
+    metadata |= {"channel_order": "BGR"} if preprocessing.bgr else {}
     return Graph(network, example, {0: "batch"}, ("input", "logits"), checks, metadata)
 
 

@@ -5,7 +5,7 @@ import errno
 import hashlib
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import filelock
 
 from cyca.config.options import PathLike
 from cyca.errors import CycaError, UsageError
+from cyca.io.hub_models import CONFIG, ON_HUB, PROCESSOR, WEIGHTS, downloaded
 
 
 def digest_of_bytes(data: bytes) -> str:
@@ -20,6 +21,12 @@ def digest_of_bytes(data: bytes) -> str:
 
 
 def digest_of_file(path: PathLike) -> str:
+    """Or of a model's folder. An ONNX file's weights may lie in a file beside it, which counts too."""
+    digests = [_digest_of_one(file) for file in model_files(Path(path))]
+    return digests[0] if len(digests) == 1 else digest_of_bytes(" ".join(digests).encode())
+
+
+def _digest_of_one(path: Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
@@ -28,22 +35,45 @@ def as_path(path: PathLike) -> Path:
     return Path(path).expanduser()
 
 
+def checkpoint_path(ckpt: PathLike) -> Path:
+    """The file or folder that --ckpt names. One on Hugging Face is downloaded first."""
+    return downloaded(match[1]) if (match := ON_HUB.fullmatch(str(ckpt))) else as_path(ckpt)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Of a model in transformers' or timm's form, whole or in shards."""
+    patterns = WEIGHTS, "model-*-of-*.safetensors", "pytorch_model.bin", "pytorch_model-*-of-*.bin"
+    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in patterns)), [])
+
+
+def is_model_folder(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and bool(weight_files(folder))
+
+
+def model_files(path: Path) -> list[Path]:
+    if path.is_dir():
+        beside = [path / CONFIG, path / PROCESSOR, *weight_files(path)]
+        return [file for file in beside if file.is_file()]
+    beside = [path.with_name(path.name + end) for end in (".data", "_data") if path.suffix.lower() == ".onnx"]
+    return [path, *(file for file in beside if file.is_file())]
+
+
 def run_folder(out: Path) -> Path:
     """Where side files go when the output is not a folder of images."""
     return out.with_name(f"{out.name}.run")
 
 
 def check_not_input(out: Path, *inputs: Path) -> None:
-    for path in inputs:
+    for path in *inputs, *(file for one in inputs for file in model_files(one)):
         if out.exists() and path.exists() and out.samefile(path):
             raise UsageError(f"--out: {out} is an input, and cyca never changes those. Choose another name.")
 
 
 def named_files(**options: Any) -> dict[str, Path]:
-    """The options that were given, each of which must name a file."""
-    files = {name: as_path(path) for name, path in options.items() if path}
+    """The options that were given, each of which must name a file. --ckpt may name a model's folder."""
+    files = {name: (checkpoint_path if name == "ckpt" else as_path)(path) for name, path in options.items() if path}
     for name, path in files.items():
-        if not path.is_file():
+        if not (path.exists() if name == "ckpt" else path.is_file()):
             raise UsageError(
                 f"--{name}: {path} is {'a folder' if path.is_dir() else 'missing'}. Name a file, or drop --{name}."
             )
@@ -98,16 +128,25 @@ def writing_to(path: Path) -> Iterator[None]:
 
 def write_whole(path: Path, data: bytes, durable: bool = True) -> None:
     """The file takes its name only once it is whole, and if `durable`, on the disk."""
-    temporary = path.with_name(f".cyca-{secrets.token_hex(6)}.part")
+    write_together({path: data}, durable)
+
+
+def write_together(files: Mapping[Path, bytes], durable: bool = True) -> None:
+    """None takes its name until all are whole."""
+    parts = {path: path.with_name(f".cyca-{secrets.token_hex(6)}.part") for path in files}
     try:
-        with writing_to(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with temporary.open("wb") as file:
-                file.write(data)
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
-            temporary.replace(path)
+        for path, part in parts.items():
+            with writing_to(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with part.open("wb") as file:
+                    file.write(files[path])
+                    if durable:
+                        file.flush()
+                        os.fsync(file.fileno())
+        for path, part in parts.items():
+            with writing_to(path):
+                part.replace(path)
     finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
+        for part in parts.values():
+            with contextlib.suppress(OSError):
+                part.unlink()

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 from torch import Tensor, nn
 
 from cyca.config.registry import PROVIDERS
@@ -53,6 +53,8 @@ class Provider(Protocol):
 class Architecture(BaseModel, frozen=True, extra="forbid"):
     library: str
     name: str = Field(pattern=NAME)
+    # Format version 3: a network from its library's folder has transformers' config, or timm's model_args.
+    config: dict[str, Any] | None = Field(default=None, exclude_if=lambda config: config is None)
 
     @field_validator("library")
     @classmethod
@@ -60,6 +62,12 @@ class Architecture(BaseModel, frozen=True, extra="forbid"):
         if library not in PROVIDERS:
             raise ValueError(f"the library is none of {', '.join(PROVIDERS)}")
         return library
+
+    @model_validator(mode="after")
+    def _check_config(self) -> Architecture:
+        if self.config is not None and self.library not in ("timm", "transformers"):
+            raise ValueError(f"a network of {self.library} takes no config")
+        return self
 
     @property
     def provider(self) -> Provider:

@@ -26,6 +26,12 @@ class Preprocessing(BaseModel, frozen=True, extra="forbid"):
     # Format version 2. They are left out at their defaults, so that earlier files and their digests stay as they are.
     crop: float | None = Field(None, ge=0.25, le=1, exclude_if=lambda crop: crop is None)  # timm's crop_pct
     interpolation: Literal["bilinear", "bicubic"] = Field("bilinear", exclude_if=lambda name: name == "bilinear")
+    # Format version 3. `floor` puts a crop that cannot be centred where transformers does, and not where torchvision
+    # does. `squash` resizes to the crop's shape first. `bgr` reverses the channels, after all else.
+    crop_mode: Literal["center", "floor", "squash"] = Field(
+        "center", exclude_if=lambda mode: mode == "center", repr=False
+    )
+    bgr: bool = Field(False, exclude_if=lambda bgr: not bgr, repr=False)
 
     @model_validator(mode="after")
     def _check_channels(self) -> Preprocessing:
@@ -41,11 +47,16 @@ class Preprocessing(BaseModel, frozen=True, extra="forbid"):
     def resizes_plainly(self) -> bool:
         return self.crop is None and self.interpolation == "bilinear"
 
+    @staticmethod
+    def side_before_crop(side: int, crop: float) -> int:
+        return math.floor(side / crop)
+
     def __str__(self) -> str:
         resizing = (
             f"{self.size[1]}x{self.size[0]}, {self.interpolation}, {f'crop {self.crop}' if self.crop else 'whole'}"
         )
-        return f"{resizing}, mean {list(self.mean)}, std {list(self.std)}"
+        resizing += " of a squashed image" * bool(self.crop and self.crop_mode == "squash")
+        return f"{resizing}, mean {list(self.mean)}, std {list(self.std)}" + ", as BGR" * self.bgr
 
     def to_unit(self, pixels: Tensor, size: tuple[int, int] | None = None) -> Tensor:
         """An NHWC uint8 or uint16 batch as NCHW floats from 0 to 1: as the network takes it, or whole at `size`."""
@@ -53,11 +64,17 @@ class Preprocessing(BaseModel, frozen=True, extra="forbid"):
         x = with_channels(pixels.float().sub_(low).div_(high - low), self.channels).permute(0, 3, 1, 2)
         if size or self.crop is None:
             return self._resized(x, size or self.size)
+        high, wide = (self.side_before_crop(side, self.crop) for side in self.size)
+        if self.crop_mode == "squash":
+            return middle(self._resized(x, (high, wide)), self.size)
         longest = MOST_ASPECT * torch.sym_min(x.shape[2], x.shape[3])
         x = middle(x, [torch.sym_min(side, longest) for side in x.shape[2:]])
-        (height, width), (high, wide) = x.shape[2:], (math.floor(side / self.crop) for side in self.size)
+        height, width = x.shape[2:]
         covering = torch.sym_max(high, wide * height // width), torch.sym_max(wide, high * width // height)
-        return middle(self._resized(x, covering), self.size)
+        x = self._resized(x, covering)
+        for axis, side in enumerate(self.size, 2) if self.crop_mode == "floor" else ():
+            x = x.index_select(axis, torch.arange(side, device=x.device) + (x.shape[axis] - side) // 2)
+        return middle(x, self.size)
 
     def _resized(self, x: Tensor, size: tuple[Any, Any]) -> Tensor:
         x = F.interpolate(x, size, mode=self.interpolation, antialias=True)
@@ -100,7 +117,8 @@ class TaskModel(nn.Module):
         )
 
     def standardise(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        x = (x - self.mean) / self.std
+        return (x.flip(1) if self.preprocessing.bgr else x).contiguous(memory_format=torch.channels_last)
 
     @property
     def head(self) -> nn.Module:

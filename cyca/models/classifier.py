@@ -89,7 +89,7 @@ class Classifier(TaskModel):
             return torch.allclose(
                 self.trained_forward(self.frozen_forward(x))[1], expected, rtol=1e-2, atol=1e-2 * float(expected.std())
             )
-        except RuntimeError, IndexError, AttributeError, TypeError:
+        except RuntimeError, IndexError, AttributeError, TypeError, ValueError:
             return False
 
     def frozen_forward(self, x: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from cyca.errors import CycaError, UsageError
 from cyca.inference.folders import Batching, Summary
 from cyca.inference.onnx_graphs import Graph
 from cyca.inference.predictors import OnnxPredictor, Predictor, predictions
-from cyca.models.checkpoints.format import ModelCheckpoint, kind_of
+from cyca.models.checkpoints.format import ModelCheckpoint, is_whole_export, kind_of
 from cyca.models.checkpoints.spec import ModelSpec
 from cyca.runtime.distributed import Ranks
 from cyca.tasks.base import Task
@@ -34,6 +34,10 @@ class Serving(ABC):
     @abstractmethod
     def load(self, samples: Sequence[Sample] = (), labelled: Layout | None = None) -> ModelCheckpoint:
         """For these images. Someone else's model is checked on the `labelled` ones, which settle how it is fed."""
+
+    def load_to_run(self, samples: Sequence[Sample]) -> ModelCheckpoint:
+        """As `load`, where a black box will do too."""
+        return self.load(samples)
 
     @abstractmethod
     def predictor_of(self, checkpoint: ModelCheckpoint) -> Predictor: ...
@@ -55,12 +59,12 @@ class Serving(ABC):
     def graph(self, checkpoint: ModelCheckpoint, bare: bool) -> Graph: ...
 
     @abstractmethod
-    def recognise(self) -> tuple[str, int]:
-        """The network in someone else's file, and its number of outputs."""
+    def recognise(self) -> dict[str, Any]:
+        """The `network` in someone else's file, its number of `outputs`, and whatever else it says of itself."""
 
     def predictor(self, samples: Sequence[Sample] = ()) -> Predictor:
-        if not self.model.is_onnx:
-            return self.predictor_of(self.load(samples))
+        if not is_whole_export(self.model.path):
+            return self.predictor_of(self.load_to_run(samples))
         predictor = OnnxPredictor(self.model.path)
         refuse_unused(
             f"{self.model.path}, since `cyca export` fixed that",

@@ -14,6 +14,7 @@ import torch
 from cyca.config.registry import PROVIDERS
 from cyca.errors import CycaError
 from cyca.io.files import as_path
+from cyca.io.hub_models import CONFIG
 from cyca.models.backbones import Architecture
 from cyca.models.checkpoints.foreign_generators import generator_prefixes
 from cyca.models.checkpoints.spec import ModelSpec
@@ -64,6 +65,7 @@ def recognise_classifier(spec: ModelSpec) -> list[Recognised]:
             if architecture
             else "For another timm or torchvision network, name it with --arch."
         )
+        hint += " To go by its config, name its folder." * (path.parent / CONFIG).is_file()
         raise CycaError(f"{path} is not a classifier that cyca knows. It has {describe(stored.tensors)}. {hint}")
     return found[chosen_prefix(found, spec.key, path, "classifier")]
 

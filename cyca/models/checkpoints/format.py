@@ -18,10 +18,13 @@ from cyca.models.base import Preprocessing, TaskModel
 from cyca.models.checkpoints.foreign_classifiers import classifiers_in
 from cyca.models.checkpoints.foreign_generators import generator_prefixes, import_generator
 from cyca.models.checkpoints.tensors import Tensors, describe, fill, read_metadata, read_tensors, to_safetensors
+from cyca.models.checkpoints.torch_files import program_in
 from cyca.models.classifier import Classifier
+from cyca.models.folders.base import form_of
+from cyca.models.folders.files import blaming, first_fault, library_of
 from cyca.models.generators import Generator, GeneratorShape, build_generator
 
-FORMAT_VERSION = 2  # the newest; a file gets the oldest that can describe it, so that earlier releases open it
+FORMAT_VERSION = 3  # the newest; a file gets the oldest that can describe it, so that earlier releases open it
 MAX_CLASSES = 100_000
 METADATA_KEY = "cyca"
 AUXILIARY = "aux_classifier."  # torchvision's second head, which only its training loss reads
@@ -65,7 +68,8 @@ class ModelCard(BaseModel, frozen=True, extra="forbid"):
 
     @field_serializer("format_version")
     def _version_needed(self, stated: int) -> int:
-        return 1 if self.preprocessing.resizes_plainly else 2
+        # Only a library's folder brings `crop_mode` and `bgr`, and it always brings a config.
+        return 3 if self.architecture.config is not None else 1 if self.preprocessing.resizes_plainly else 2
 
 
 class SegmenterCard(ModelCard, frozen=True):
@@ -90,9 +94,15 @@ class ModelCheckpoint:
     card: ModelCard
     unused: Tensors = field(default_factory=dict)  # kept so that the file still loads in its owner's code
 
+    def tensors(self) -> Tensors:
+        """Under the keys that they came with."""
+        architecture, names, network = self.card.architecture, self.card.original_names, self.network.network
+        if architecture.config is not None:
+            return form_of(architecture.library).saved_tensors(network)
+        return {names.get(name, name): tensor for name, tensor in network.state_dict().items()} | self.unused
+
     def to_bytes(self) -> bytes:
-        names, tensors = self.card.original_names, self.network.network.state_dict()
-        return pack({names.get(name, name): tensor for name, tensor in tensors.items()} | self.unused, self.card)
+        return pack(self.tensors(), self.card)
 
     def with_card(self, **changes: Any) -> ModelCheckpoint:
         card = self.card.model_copy(update=changes)
@@ -116,8 +126,7 @@ def read_card(metadata: dict[str, str], path: Path) -> Card:
             raise CycaError(f"{path} has format version {version}, which is newer than this cyca. Upgrade cyca.")
         return _CARDS.get(stated.get("kind"), ModelCard).model_validate(stated)
     except ValidationError as error:
-        first = error.errors()[0]
-        reason = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        reason = first_fault(error)
     except ValueError, TypeError, KeyError, RecursionError:
         reason = "it is not a JSON object with a format_version"
     raise CycaError(f"{path} has metadata that cyca cannot use ({reason}). Copy or export it again.")
@@ -128,9 +137,13 @@ def kind_of(path: Path, arch: str | None = None) -> str:
 
     A file that looks like none of them is refused here, before a guess at its kind can put the blame on the data.
     """
-    metadata = read_onnx_metadata(path) if path.suffix.lower() == ".onnx" else read_metadata(path)
-    if METADATA_KEY in metadata:
+    if path.is_dir() and library_of(path):
+        return "classifier"
+    is_onnx = path.suffix.lower() == ".onnx"
+    if METADATA_KEY in (metadata := read_onnx_metadata(path) if is_onnx else read_metadata(path)):
         return read_card(metadata, path).kind
+    if is_onnx or program_in(path):  # only running it would tell
+        return "classifier"
     stored = read_tensors(path)
     if generator_prefixes(stored.tensors):
         return "generator"
@@ -167,14 +180,16 @@ def read_onnx_metadata(path: Path) -> dict[str, str]:
     import onnx
 
     try:
-        metadata = {
-            entry.key: entry.value for entry in onnx.load(path, "protobuf", load_external_data=False).metadata_props
-        }
+        model = onnx.load(path, "protobuf", load_external_data=False)
     except Exception as error:
         raise CycaError(f"{path} is not a whole ONNX file ({explain(error)}). Export it again.") from None
-    if METADATA_KEY not in metadata:
-        raise CycaError(f"{path} was not exported by cyca, so it does not describe itself. Use `cyca export`.")
-    return metadata
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
+def is_whole_export(path: Path) -> bool:
+    """Whether it is an ONNX file of cyca's own, other than a bare classifier, which is run as anyone's is."""
+    metadata = read_onnx_metadata(path) if path.suffix.lower() == ".onnx" else {}
+    return METADATA_KEY in metadata and (metadata.get("kind"), metadata.get("layout")) != ("classifier", "NCHW")
 
 
 def load_generator(
@@ -215,7 +230,11 @@ def build_model(card: ModelCard, weights: bool | Path = False) -> TaskModel:
 
 
 def restore_model(card: ModelCard, tensors: Tensors, path: Path) -> ModelCheckpoint:
-    """`tensors` are under the network's own names."""
+    """`tensors` are under the network's own names, or else as its library's folder has them."""
+    if card.architecture.config is not None and card.kind == "classifier":
+        with blaming(path):
+            network = form_of(card.architecture.library).restore(card, tensors, path)
+        return ModelCheckpoint(Classifier(network, card.preprocessing).eval(), card)
     if not card.architecture.provider.knows(card.architecture.name):
         raise CycaError(f"{path} needs {card.architecture}, which is not installed. Upgrade cyca and that library.")
     try:
@@ -234,9 +253,9 @@ def restore_model(card: ModelCard, tensors: Tensors, path: Path) -> ModelCheckpo
 
 def load_own_model(path: Path) -> ModelCheckpoint | None:
     """None for a file that cyca did not write."""
-    if path.suffix.lower() == ".onnx":
-        raise CycaError(f"{path} is an ONNX file, which can only be run. Use the .safetensors file that it came from.")
-    if METADATA_KEY not in (metadata := read_metadata(path)):
+    if kind := "an ONNX file" if path.suffix.lower() == ".onnx" else program_in(path) and "a program":
+        raise CycaError(f"{path} is {kind}, which can only be run. Use the weights that it came from.")
+    if path.is_dir() or METADATA_KEY not in (metadata := read_metadata(path)):
         return None
     card = read_card(metadata, path)
     if not isinstance(card, ModelCard):

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from cyca.config.options import PathLike, parse_numbers, parse_range, parse_size
-from cyca.io.files import as_path
+from cyca.io.files import checkpoint_path
 from cyca.models.backbones import Architecture, architecture_named
+from cyca.models.checkpoints.torch_files import program_in
 
 
 class Hints(TypedDict, total=False):
@@ -19,13 +20,9 @@ class Hints(TypedDict, total=False):
     mean: str | Sequence[float] | None
     std: str | Sequence[float] | None
     head: PathLike | None
-
-
-class InferenceHints(Hints, total=False):
-    """Training takes these from the search, or from a file that `export` has converted."""
-
     crop: float | None
     interpolation: str | None
+    trust: bool | None
 
 
 @dataclass(frozen=True)
@@ -43,19 +40,25 @@ class ModelSpec:
     head: PathLike | None = None
     crop: float | None = None
     interpolation: str | None = None
+    trust: bool | None = None
 
     @property
     def path(self) -> Path:
         assert self.ckpt is not None
-        return as_path(self.ckpt)
+        return checkpoint_path(self.ckpt)
 
     @property
     def is_onnx(self) -> bool:
         return self.path.suffix.lower() == ".onnx"
 
+    @property
+    def is_black_box(self) -> bool:
+        """Whether it is an ONNX, torch.export or TorchScript file, which can be run but not trained."""
+        return bool(self.ckpt and (self.is_onnx or program_in(self.path)))
+
     def device_for(self, wanted: str) -> str:
-        """ONNX Runtime is installed for the CPU alone."""
-        return "cpu" if self.is_onnx else wanted
+        """ONNX Runtime is installed for the CPU alone, and a traced program may have the CPU written into it."""
+        return "cpu" if self.is_black_box else wanted
 
     @property
     def architecture(self) -> Architecture | None:
@@ -64,7 +67,8 @@ class ModelSpec:
     @property
     def hints(self) -> dict[str, Any]:
         """What was given of the things that cyca's own files say of themselves."""
-        return {name: value for name in InferenceHints.__annotations__ if (value := getattr(self, name)) is not None}
+        names = (name for name in Hints.__annotations__ if name != "trust")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     @property
     def states_normalisation(self) -> bool:

@@ -67,12 +67,15 @@ def _reading(path: Path) -> Iterator[bool]:
         raise CycaError(f"{path} is damaged or cut short ({explain(error)[:200]}). Copy it again.") from None
 
 
-def to_safetensors(tensors: Tensors, metadata: dict[str, str]) -> bytes:
-    plain = {
+def plain(tensors: Tensors) -> Tensors:
+    return {
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
-    return safetensors.torch.save(plain, metadata)
+
+
+def to_safetensors(tensors: Tensors, metadata: dict[str, str]) -> bytes:
+    return safetensors.torch.save(plain(tensors), metadata)
 
 
 def unwrapped(name: str) -> str:
@@ -118,10 +121,14 @@ def fill(network: nn.Module, tensors: Tensors, path: Path) -> None:
     if reason := mismatch(expected, tensors):
         raise CycaError(f"{path} does not hold the network that it describes: {reason}. Copy or export it again.")
     weights = {name: tensor.detach().to(expected[name].dtype).contiguous() for name, tensor in tensors.items()}
-    for name, tensor in weights.items():
-        if not tensor.sum().isfinite():
+    check_finite(weights, path)
+    network.load_state_dict(weights, assign=True)
+    network.eval()
+
+
+def check_finite(tensors: Tensors, path: Path) -> None:
+    for name, tensor in tensors.items():
+        if not tensor.sum(dtype=torch.float32).isfinite():
             raise CycaError(
                 f"{path}: {name} holds NaN or infinity, so its training diverged. Use an earlier checkpoint."
             )
-    network.load_state_dict(weights, assign=True)
-    network.eval()

@@ -1,5 +1,6 @@
 """The two layouts of `torch.save`: a zip archive since PyTorch 1.6, and a run of pickles and storages before it."""
 
+import contextlib
 import functools
 import io
 import math
@@ -21,12 +22,23 @@ SAVE_WEIGHTS = "Save the weights alone: torch.save(network.state_dict(), path)."
 _MAGIC = 0x1950A86A20F9469CFC6C
 # Members of a zip archive that show it to be a program.
 _PROGRAMS = {
-    "constants.pkl": "a TorchScript program",
-    "archive_format": "a torch.export program",
-    "serialized_exported_program.json": "a torch.export program",
+    "constants.pkl": "TorchScript",
+    "archive_format": "torch.export",
+    "serialized_exported_program.json": "torch.export",
 }
 
 Named = list[tuple[str, str, Tensor]]  # each tensor's dotted path, and its key in its own state dict
+
+
+def program_in(path: Path) -> str | None:
+    """TorchScript or torch.export, by the names in the archive alone."""
+    with (
+        contextlib.suppress(OSError, ValueError, NotImplementedError, zipfile.BadZipFile),
+        zipfile.ZipFile(path) as archive,
+    ):
+        members = {name.split("/", 1)[-1] for name in archive.namelist()}
+        return next((program for marker, program in _PROGRAMS.items() if marker in members), None)
+    return None
 
 
 def read_torch_file(path: Path) -> Named:
@@ -49,9 +61,8 @@ def read_torch_file(path: Path) -> Named:
 
 def _read_zip(archive: zipfile.ZipFile, path: Path) -> Named:
     members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
-    for marker, program in _PROGRAMS.items():
-        if marker in members:
-            raise CycaError(f"{path} is {program}, which cyca does not run. {SAVE_WEIGHTS}")
+    if program := program_in(path):
+        raise CycaError(f"{path} is a {program} program, which cyca can only run as a classifier. {SAVE_WEIGHTS}")
     if "data.pkl" not in members:
         raise CycaError(f"{path} is a zip archive that torch.save did not write. Unpack it, and name the weights.")
     _check_size(sum(member.file_size for member in members.values()), path)

@@ -23,7 +23,6 @@ from cyca.engine.objective import confusion_matrix, skill
 from cyca.errors import UsageError
 from cyca.models.base import Preprocessing, make_preprocessing
 from cyca.models.checkpoints.format import ModelCard, ModelCheckpoint
-from cyca.models.checkpoints.spec import ModelSpec
 from cyca.runtime.devices import mixed_precision
 from cyca.tasks.loading import LEAST_STATED_SKILL, NORMALISATIONS, check_skill
 
@@ -73,9 +72,15 @@ class _Trial:
         return clear or (recognised and gain >= 0)
 
 
+def states_normalisation(stated: dict[str, Any]) -> bool:
+    return "mean" in stated and "std" in stated
+
+
 class PreprocessingSearch:
-    def __init__(self, known: Sequence[Sample], orders: list[list[str]], spec: ModelSpec, scored: bool = False) -> None:
-        """`orders` are the possible orders of the classes.
+    def __init__(
+        self, known: Sequence[Sample], orders: list[list[str]], stated: dict[str, Any], scored: bool = False
+    ) -> None:
+        """`orders` are the possible orders of the classes, and `stated` the fields of the preprocessing that are known.
 
         If the images are to be `scored`, the sample takes at most half of any class, and keeps their frequencies.
         """
@@ -89,9 +94,10 @@ class PreprocessingSearch:
             most = min(most, int((turns <= 0.5).sum()))
         # With one image to a class, there is none to spare. They can then only check the usual choice.
         self.sample = [shuffled[index] for index in turns.argsort(stable=True)[: most or 256]]
-        self.orders, self.stated = orders if most else orders[:1], spec.preprocessing
-        self.searches = most > 0 and not (scored and spec.states_normalisation)
-        self.needed = LEAST_STATED_SKILL if spec.states_normalisation else LEAST_SKILL
+        self.orders, self.stated = orders if most else orders[:1], stated
+        is_stated = states_normalisation(stated)
+        self.searches = most > 0 and not (scored and is_stated)
+        self.needed = LEAST_STATED_SKILL if is_stated else LEAST_SKILL
         self.truths = [torch.tensor(class_indices(self.sample, order)) for order in self.orders]
         self.used: list[Sample] = []  # the images whose labels overruled the usual choice
         self._images: dict[tuple, Tensor] = {}
@@ -165,7 +171,7 @@ class PreprocessingSearch:
         try:
             with watching, torch.no_grad(), mixed_precision(torch.device("cpu"), not self.small):
                 logits = torch.cat([model(part).float() for part in self._pixels(preprocessing).split(32)])
-        except RuntimeError, AssertionError:  # a size that this network cannot take
+        except RuntimeError, AssertionError, ValueError:  # a size that this network cannot take
             return _Trial(checkpoint, preprocessing, 0, torch.full([len(self.sample)], MOST_LOSS + 1.0))
         losses = torch.stack([F.cross_entropy(logits, y, reduction="none") for y in self.truths])
         losses = losses.nan_to_num(MOST_LOSS).clamp(max=MOST_LOSS)

@@ -19,10 +19,10 @@ from cyca.inference.onnx_graphs import Graph, bare_graph, image_graph
 from cyca.inference.predictors import Predictor, TorchPredictor, predictions
 from cyca.models.base import TaskModel
 from cyca.models.checkpoints.foreign_classifiers import recognise_classifier
-from cyca.models.checkpoints.format import ModelCheckpoint
+from cyca.models.checkpoints.format import ModelCheckpoint, is_whole_export
 from cyca.runtime.distributed import Ranks
 from cyca.tasks.classification import TASK
-from cyca.tasks.classification.loading import load_classifier, load_for_scoring
+from cyca.tasks.classification.loading import load_classifier, load_for_scoring, load_runnable, open_described
 from cyca.tasks.classification.recalling import Recalling
 from cyca.tasks.serving import Serving
 
@@ -36,8 +36,15 @@ class ClassificationServing(Serving):
         refuse_unused("a classifier", windows=self.windows)
         return load_classifier(self.model, None if labelled is None else labelled_samples(labelled))
 
+    def load_to_run(self, samples: Sequence[Sample]) -> ModelCheckpoint:
+        refuse_unused("a classifier", windows=self.windows)
+        return load_runnable(self.model, None)
+
     def predictor_of(self, checkpoint: ModelCheckpoint) -> Predictor:
-        return Classifying(checkpoint, self.device, self.precision)
+        if not self.model.is_black_box:
+            return Classifying(checkpoint, self.device, self.precision)
+        refuse_unused(f"{self.model.path}, which fixes that", precision=self.precision != "float32" and self.precision)
+        return Classifying(checkpoint, torch.device("cpu"), "float32")
 
     def classes_in(self, outputs: Tensor) -> Tensor:
         return outputs.argmax(1)
@@ -63,9 +70,10 @@ class ClassificationServing(Serving):
 
     def evaluate(self, layout: Layout, ignore: Sequence[str], shard: Shard, ranks: Ranks) -> dict[str, Any]:
         """Labels that have steered the model's preprocessing would flatter it, so their images are left out."""
-        refuse_unused("a classifier", ignore=ignore, windows=None if self.model.is_onnx else self.windows)
+        is_export = is_whole_export(self.model.path)
+        refuse_unused("a classifier", ignore=ignore, windows=None if is_export else self.windows)
         samples = labelled_samples(layout)
-        checkpoint, used = (None, []) if self.model.is_onnx else load_for_scoring(self.model, samples)
+        checkpoint, used = (None, []) if is_export else load_for_scoring(self.model, samples)
         predictor = self.predictor() if checkpoint is None else self._scorer(checkpoint, len(samples))
         left_out = {sample.path for sample in used}
         samples = [sample for sample in samples if sample.path not in left_out]
@@ -75,6 +83,7 @@ class ClassificationServing(Serving):
 
     def _scorer(self, checkpoint: ModelCheckpoint, images: int) -> Predictor:
         worth_it = images >= LEAST_RECALLED and checkpoint.card.architecture.provider.PRETRAINED
+        worth_it &= not self.model.is_black_box
         if worth_it and self.precision == "auto" and PROFILES[self.device.type].caches_features and holds_features():
             return Recalling(checkpoint, self.predictor_of)
         return self.predictor_of(checkpoint)
@@ -86,9 +95,12 @@ class ClassificationServing(Serving):
         shapes = (2, height + 9, width + 14), (1, height, width), (3, 2 * height + 7, width // 2 + 1)
         return image_graph(card, _ImageToClasses(model), shapes, "probabilities", "class probabilities")
 
-    def recognise(self) -> tuple[str, int]:
+    def recognise(self) -> dict[str, Any]:
+        if opened := open_described(self.model, None):
+            stated = {"classes": opened.stated.classes, "preprocessing": opened.stated.preprocessing}
+            return {"network": str(opened.architecture), "outputs": opened.outputs} | stated
         found = recognise_classifier(self.model)
-        return " or ".join(str(one.architecture) for one in found), found[0].classes
+        return {"network": " or ".join(str(one.architecture) for one in found), "outputs": found[0].classes}
 
 
 class Classifying(TorchPredictor):

@@ -104,9 +104,9 @@ class SegmentationServing(Serving):
         graph.metadata.update(colours=json.dumps(card.colours), windows=self.windows)
         return graph
 
-    def recognise(self) -> tuple[str, int]:
+    def recognise(self) -> dict[str, Any]:
         architecture, outputs, _ = recognise_segmenter(self.model)
-        return str(architecture), outputs
+        return {"network": str(architecture), "outputs": outputs}
 
 
 class Segmenting(TorchPredictor):
