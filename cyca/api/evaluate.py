@@ -8,7 +8,7 @@ from cyca.data.selection import FilesFrom, select
 from cyca.errors import UsageError
 from cyca.io.files import as_path
 from cyca.models.checkpoints.format import kind_of, load_generator
-from cyca.models.checkpoints.spec import InferenceHints, ModelSpec
+from cyca.models.checkpoints.spec import Hints, ModelSpec
 from cyca.runtime.distributed import Ranks
 from cyca.tasks.serving import serving_of
 from cyca.translation.evaluation import judge_generator
@@ -32,7 +32,7 @@ def evaluate(
     range: str | None = None,
     key: str | None = None,
     device: str = "auto",
-    **hints: Unpack[InferenceHints],
+    **hints: Unpack[Hints],
 ) -> dict[str, Any]:
     """Score a model or judge a generator, and return what `--json` prints. `failed` counts unreadable images."""
     part, model, ignored = parse_shard(shard), ModelSpec(ckpt, key, range, **hints), list(map(str, ignore))

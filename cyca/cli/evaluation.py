@@ -13,7 +13,6 @@ from cyca.cli.shell import (
     print_facts,
     print_json,
     print_line,
-    resizing_options,
     selection_options,
     windows_option,
 )
@@ -31,7 +30,6 @@ from cyca.cli.shell import (
 @windows_option
 @selection_options
 @hint_options
-@resizing_options
 @network_options
 @common
 def evaluate(as_json: bool, overwrite: bool, **arguments: Any) -> bool:

@@ -75,6 +75,7 @@ class Request:
         return {
             "command": command,
             **{f"--{name}": getattr(self.model, name) for name in ("classes", "size", "mean", "std", "range", "key")},
+            **{f"--{name}": getattr(self.model, name) for name in ("crop", "interpolation")},
             "--ignore": list(self.ignore) or None,
             **{f"--{name}": getattr(self.general, name) for name in ("recipe", "arch", "seed")},
             "--config": [general, config.method, config.source, *[config.translator] * bool(config.translator)],

@@ -30,7 +30,7 @@ def task_for(layouts: Sequence[Layout], model: ModelSpec) -> Task:
 def _check_is_classifier(model: ModelSpec) -> None:
     """Weights of no known kind pass for a classifier's. Beside masks, they are more likely an unknown segmenter's."""
     try:
-        if not model.is_onnx and load_own_model(model.path) is None:
+        if model.path.is_file() and not model.is_black_box and load_own_model(model.path) is None:
             recognise_classifier(model)
     except UsageError:
         raise

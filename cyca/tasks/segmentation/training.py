@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cyca.config.load import Table
+from cyca.config.options import refuse_unused
 from cyca.data.dataset import Dataset, ToUnit, survey
 from cyca.data.label_maps import colours_for
 from cyca.data.labels import listed
@@ -60,6 +61,7 @@ class SegmentationTraining(Training):
     def new_card(self, request: Request) -> ModelCard:
         if len(classes := self.masks.interpret(self.ignore).check().classes) < 2:
             raise CycaError(f"--src: the masks have the one class {classes[0]!r}. A segmenter needs two or more.")
+        refuse_unused("a segmenter, which sees the whole image", crop=request.model.crop)
         frame, levels = survey(self.samples)
         architecture, wanted = architecture_for(request, frame), request.model.preprocessing.get("size")
         size = architecture.provider.window_size(architecture.name, frame, request.profile.window_pixels, wanted)
