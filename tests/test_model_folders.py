@@ -33,7 +33,7 @@ from PIL import Image
 
 from cyca.io.hub_models import downloaded
 from cyca.models.base import make_preprocessing
-from cyca.models.checkpoints.format import load_own_model
+from cyca.models.checkpoints.format import load_own_model, pack
 from cyca.models.classifier import Classifier
 from cyca.models.folders.processors import processor_for, read_processor
 
@@ -166,6 +166,14 @@ def test_a_processor_is_read_and_written_as_transformers_runs_it(name, options):
         assert difference.abs().max() * min(fed.std) * 255 < 2  # it rounds to whole levels, after each axis
 
 
+def test_a_grey_timm_model_goes_there_and_back():
+    network, x = timm.create_model("test_resnet", num_classes=2, in_chans=1).eval(), torch.rand(1, 1, 32, 32)
+    timm.models._hub.save_for_hf(network, "model")
+    cyca("export", "--ckpt", "model", "--out", "m.safetensors")
+    cyca("export", "--ckpt", "m.safetensors", "--format", "original", "--out", "back")
+    assert timm.create_model("local-dir:back", pretrained=True).eval()(x).equal(network(x))
+
+
 def test_class_names_come_from_the_config_and_options_override_it():
     assert report("info", vit(names=["crane", "b", "crane"]))["classes"] == ["crane", "b", "crane (2)"]
     assert report("info", vit(names=["LABEL_0", "LABEL_1"]))["classes"] is None
@@ -202,6 +210,9 @@ def test_a_config_cannot_bring_in_code(offline):
     assert predicted("model") == expected
     cyca("export", "--ckpt", "model", "--out", "m.safetensors")
     assert b"someone" not in Path("m.safetensors").read_bytes()
+    card = load_own_model(Path("m.safetensors")).card
+    card.architecture.config["attn_implementation"] = "someone/kernel"
+    assert predicted(write("m2.safetensors", pack(weights("m.safetensors"), card))) == expected
     edit("model/config.json", architectures=["Model"])
     assert "runs no code" in refusal("model", "--trust") and not Path("ran").exists()
 

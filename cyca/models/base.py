@@ -28,10 +28,8 @@ class Preprocessing(BaseModel, frozen=True, extra="forbid"):
     interpolation: Literal["bilinear", "bicubic"] = Field("bilinear", exclude_if=lambda name: name == "bilinear")
     # Format version 3. `floor` puts a crop that cannot be centred where transformers does, and not where torchvision
     # does. `squash` resizes to the crop's shape first. `bgr` reverses the channels, after all else.
-    crop_mode: Literal["center", "floor", "squash"] = Field(
-        "center", exclude_if=lambda mode: mode == "center", repr=False
-    )
-    bgr: bool = Field(False, exclude_if=lambda bgr: not bgr, repr=False)
+    crop_mode: Literal["center", "floor", "squash"] = Field("center", exclude_if=lambda mode: mode == "center")
+    bgr: bool = Field(False, exclude_if=lambda bgr: not bgr)
 
     @model_validator(mode="after")
     def _check_channels(self) -> Preprocessing:

@@ -68,8 +68,9 @@ class ModelCard(BaseModel, frozen=True, extra="forbid"):
 
     @field_serializer("format_version")
     def _version_needed(self, stated: int) -> int:
-        # Only a library's folder brings `crop_mode` and `bgr`, and it always brings a config.
-        return 3 if self.architecture.config is not None else 1 if self.preprocessing.resizes_plainly else 2
+        if self.architecture.config is not None or self.preprocessing.crop_mode != "center" or self.preprocessing.bgr:
+            return 3
+        return 1 if self.preprocessing.resizes_plainly else 2
 
 
 class SegmenterCard(ModelCard, frozen=True):

@@ -18,7 +18,6 @@ from cyca.models.backbones import NAME, Architecture
 from cyca.models.checkpoints.tensors import Tensors, check_finite
 from cyca.models.folders.base import Config, Opened, Stated, check_holds, distinct_names
 from cyca.models.providers.timm import knows
-from cyca.models.small import Size
 
 if TYPE_CHECKING:
     from cyca.models.checkpoints.format import ModelCard
@@ -51,16 +50,20 @@ def open_network(config: Config, stated: Stated, tensors: Tensors, path: Path) -
     data, name, options = _data_config(config), config["architecture"], dict(config.get("model_args") or {})
     outputs, channels = data["num_classes"], options.pop("in_chans", data["input_size"][0])
     options.pop("num_classes", None)
-    size = stated.preprocessing["size"]
+    size, says = stated.preprocessing["size"], {"fixed_input_size": data["fixed_input_size"]}
     tensors = {key.removeprefix("timm_model."): tensor for key, tensor in tensors.items()}  # as transformers saves it
-    network = _network(name, options, outputs, channels, size, tensors, path)
-    architecture = Architecture(library="timm", name=name, config=options)
-    return Opened(network, architecture, channels, outputs, size, stated, network.pretrained_cfg["fixed_input_size"])
+    says |= {"num_classes": outputs, "input_size": (channels, *size)}
+    network = _network(name, options, says, tensors, path)
+    if (built := timm.models.get_model_input_config(network))["fixed_input_size"]:
+        stated |= Stated({"size": (size := tuple(built["input_size"][1:]))})
+    architecture = Architecture(library="timm", name=name, config=options | _built_size(network))
+    return Opened(network, architecture, channels, outputs, size, stated, built["fixed_input_size"])
 
 
 def restore(card: ModelCard, tensors: Tensors, path: Path) -> nn.Module:
     name, options, fed = card.architecture.name, card.architecture.config or {}, card.preprocessing
-    return _network(name, options, len(card.classes), fed.channels, fed.size, tensors, path)
+    says = {"num_classes": len(card.classes), "input_size": (fed.channels, *fed.size)}
+    return _network(name, options, says, tensors, path)
 
 
 def saved_tensors(network: nn.Module) -> Tensors:
@@ -69,7 +72,8 @@ def saved_tensors(network: nn.Module) -> Tensors:
 
 def configs(card: ModelCard, network: Any) -> dict[str, Config]:
     fed = card.preprocessing
-    data = {name: network.pretrained_cfg.get(name) for name in ("fixed_input_size", "first_conv", "classifier")} | {
+    data = timm.models.get_model_input_config(network) | {
+        "classifier": network.pretrained_cfg.get("classifier"),
         "input_size": [fed.channels, *fed.size],
         "interpolation": fed.interpolation,
         "crop_pct": fed.crop or 1.0,
@@ -78,14 +82,20 @@ def configs(card: ModelCard, network: Any) -> dict[str, Config]:
         "std": fed.std,
         "num_classes": len(card.classes),
     }
+    options = (card.architecture.config or {}) | _built_size(network)
     config = {
         "architecture": card.architecture.name.partition(".")[0],
         "num_classes": len(card.classes),
         "label_names": card.classes,
-        "model_args": (card.architecture.config or {}) | ({} if fed.channels == 3 else {"in_chans": fed.channels}),
+        "model_args": options | ({} if fed.channels == 3 else {"in_chans": fed.channels}),
         "pretrained_cfg": data,
     }
     return {CONFIG: config}
+
+
+def _built_size(network: nn.Module) -> Config:
+    """A transformer's positions are for one size, even if it is fed another. timm would resample them to fit."""
+    return {key: value for key, value in timm.models.get_model_args(network).items() if key == "img_size"}
 
 
 def _data_config(config: Config) -> Config:
@@ -94,17 +104,18 @@ def _data_config(config: Config) -> Config:
     return data | {"num_classes": config.get("num_classes", len(config.get("id2label") or ()) or data["num_classes"])}
 
 
-def _network(name: str, options: Config, outputs: int, channels: int, size: Size, tensors: Tensors, path: Path) -> Any:
+def _network(name: str, options: Config, says: Config, tensors: Tensors, path: Path) -> Any:
+    """`says` are the fields of timm's pretrained_cfg that shape the network."""
     if not re.fullmatch(NAME, name) or not knows(name):
         raise CycaError(f"{path} needs {name!r}, which is none of timm's networks. Upgrade timm.")
     for key, value in options.items():
         if key in _LOADING or re.search(r"\w:|/", json.dumps(value)):
             raise CycaError(f"{path} sets {key} in its model_args, which could load other files. Remove that entry.")
     check_finite(tensors, path)
-    source = {"state_dict": tensors, "custom_load": False, "label_offset": 0, "num_classes": outputs}
-    # timm would fit a colour network's first layer to other channels, and these weights fit already.
-    source |= {"input_size": (channels, *size), "first_conv": None} if channels != 3 else {"input_size": (3, *size)}
-    options = options | {"num_classes": outputs, "in_chans": channels, "pretrained_cfg_overlay": source}
+    # With a first_conv, timm would fit that layer to a grey network's channel, and these weights fit already.
+    source = says | {"state_dict": tensors, "custom_load": False, "label_offset": 0, "first_conv": None}
+    options = options | {"in_chans": says["input_size"][0], "pretrained_cfg_overlay": source}
+    options |= {"num_classes": says["num_classes"]}
     with torch.device("meta"):
         outline = timm.create_model(name, **options)
     check_holds(outline, tensors, path)
