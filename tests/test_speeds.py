@@ -86,6 +86,6 @@ def test_a_long_job_takes_the_kernels_unless_they_are_inexact(arch, side, as_lar
     logits = forward.Forward(ModelCheckpoint(model, card), CPU, "auto")
     logits.images = 100
     assert 0 < (logits(x) - expected).norm() < 0.002 * expected.norm() and logits.way == WAYS[0]
-    monkeypatch.setattr(forward, "LARGEST_ERROR", 0)
+    monkeypatch.setattr("cyca.models.integer_layers.LARGEST_ERROR", 0)
     logits.way = None
     assert logits(x).shape == expected.shape and not logits.way.compiled

@@ -5,35 +5,44 @@ saves time: whatever cannot be read or written is worked out again.
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import shutil
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cyca.config.options import STORE_VARIABLE, parse_store_size
 from cyca.errors import CycaError
 from cyca.io.cache import cache_folder
 from cyca.io.files import write_whole
 from cyca.models.base import TaskModel
+from cyca.models.compiled.store import are_compiled
+from cyca.models.integer_layers import is_close, kernels
+from cyca.runtime.devices import cpu_has_int16
+from cyca.runtime.kernels import kernels_wanted
 
 OF_FREE_DISK = 0.25  # at most
 CLEARED_AT_ONCE = 0.1  # of the limit, so that the folder is seldom listed
 CHECKSUM_BYTES = 8
+LEAST_COMPILED_MACS = 5e8  # a smaller stem gains less than loading the kernels costs
 
 
 class FeatureStore:
     def __init__(self, model: TaskModel) -> None:
         self.model, self.limit = model, parse_store_size(os.environ.get(STORE_VARIABLE))
         self.root = _folder() if self.limit and model.frozen_macs else None
-        self._backbone = self._digest_of_stem() if self.root else ""
-        self._room, self._written = 0.0, 0
+        self._backbone = self._digest_of(model.stem_modules()) if self.root else ""
+        self._room, self._written, device = 0.0, 0, model.mean.device
+        worth_it = model.stem_macs > LEAST_COMPILED_MACS and device.type == "cpu" and cpu_has_int16()
+        self._has_kernels = worth_it and kernels_wanted(device) and are_compiled()
 
-    def _digest_of_stem(self) -> str:
-        model, modules = self.model, self.model.stem_modules()
+    def _digest_of(self, modules: list[nn.Module]) -> str:
+        model = self.model
         shapes = [(type(one).__qualname__, one.extra_repr()) for one in modules]
         digest = hashlib.sha256(repr([shapes, model.preprocessing, model.mean.device.type, torch.__version__]).encode())
         for module in modules:
@@ -41,36 +50,80 @@ class FeatureStore:
                 digest.update(_bytes_of(tensor))
         return digest.hexdigest()
 
-    def _file_of(self, image: Tensor) -> Path:
+    @functools.cached_property
+    def _whole(self) -> str:
+        return self._digest_of(self.model.frozen_modules()) if self.root else ""
+
+    def _file_of(self, image: Tensor, layers: str) -> Path:
         assert self.root is not None
-        digest = hashlib.sha256(
-            repr([self._backbone, image.shape, torch.is_autocast_enabled(image.device.type)]).encode()
-        )
+        arithmetic = torch.is_autocast_enabled(image.device.type), self._takes_integers(image)
+        digest = hashlib.sha256(repr([layers, image.shape, arithmetic]).encode())
         digest.update(_bytes_of(image))
         return self.root / digest.hexdigest()[:40]
 
     def find(self, x: Tensor) -> list[Tensor | None]:
-        """The stem's output for each of a batch of images in 0..1, where it is stored."""
-        return [_read(self._file_of(image)) if self.root else None for image in x]
+        """The frozen layers' output for each of a batch of images in 0..1, where at least the stem's is stored."""
+        found = self._find(x, self._whole)
+        missing = [index for index, one in enumerate(found) if one is None]
+        stems = {
+            index: one
+            for index, one in zip(missing, self._find(x[missing], self._backbone), strict=True)
+            if one is not None
+        }
+        for index, output in zip(stems, self._after_stem(list(stems.values())) if stems else (), strict=True):
+            found[index] = output.bfloat16()
+        return found
+
+    def _find(self, x: Tensor, layers: str) -> list[Tensor | None]:
+        return [_read(self._file_of(image, layers)) if self.root else None for image in x]
 
     def frozen_forward(self, x: Tensor) -> Tensor:
         """As the model's, rounded to bfloat16 whether or not it was stored."""
         if not self.model.frozen_macs:
             return x
-        found = self.find(x)
-        if missing := [index for index, one in enumerate(found) if one is None]:
-            for index, output in zip(missing, self.model.stem(x[missing]).bfloat16(), strict=True):
-                found[index] = output
-                self._write(x[index], output)
-        return self.after_stem(found)
 
-    def after_stem(self, found: list[Tensor | None]) -> Tensor:
+        def through_stem(x: Tensor) -> Tensor:
+            return self._after_stem(self._kept(x, self._backbone, self._stem))
+
+        if self.model.frozen_modules() is self.model.stem_modules():
+            return through_stem(x)
+        return self.stacked(self._kept(x, self._whole, through_stem))
+
+    def _kept(self, x: Tensor, layers: str, run: Callable[[Tensor], Tensor]) -> list[Tensor | None]:
+        found = self._find(x, layers)
+        if missing := [index for index, one in enumerate(found) if one is None]:
+            for index, output in zip(missing, run(x[missing]).bfloat16(), strict=True):
+                found[index] = output
+                self._write(x[index], layers, output)
+        return found
+
+    def _stem(self, x: Tensor) -> Tensor:
+        with self._layers if self._takes_integers(x) else contextlib.nullcontext():
+            return self.model.stem(x)
+
+    def _takes_integers(self, x: Tensor) -> bool:
+        """Whatever the size of the job, so that an entry does not depend on which job made it."""
+        return self._has_kernels and not torch.is_autocast_enabled(x.device.type)
+
+    @functools.cached_property
+    def _layers(self) -> contextlib.AbstractContextManager:
+        if kernels():
+            expected = self.model.stem(x := self.model.example(1))
+            with (layers := kernels().CompiledLayers(torch.int16)):
+                if is_close(self.model.stem(x), expected):
+                    return layers
+        return contextlib.nullcontext()
+
+    def _after_stem(self, found: Sequence[Tensor | None]) -> Tensor:
+        return self.model.after_stem(self.stacked(found))
+
+    def stacked(self, found: Sequence[Tensor | None]) -> Tensor:
         device = self.model.mean.device
         x = torch.stack([one.to(device) for one in found if one is not None])
         x = x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
-        return self.model.after_stem(x if torch.is_autocast_enabled(device.type) else x.float())
+        return x if torch.is_autocast_enabled(device.type) else x.float()
 
-    def _write(self, image: Tensor, output: Tensor) -> None:
+    def _write(self, image: Tensor, layers: str, output: Tensor) -> None:
         """A set that is larger than the store stops adding to it, since it would only push out its own start."""
         if self.root is None or self._written + output.nbytes > self.limit * (1 - CLEARED_AT_ONCE):
             return
@@ -80,7 +133,7 @@ class FeatureStore:
             if self._room < len(data):
                 self._room = self._make_room(self.root)
             if self._room >= len(data):
-                write_whole(self._file_of(image), data + _checksum(data), durable=False)
+                write_whole(self._file_of(image, layers), data + _checksum(data), durable=False)
                 self._room -= len(data) + CHECKSUM_BYTES
 
     def _make_room(self, root: Path) -> float:

@@ -2,33 +2,23 @@
 
 import contextlib
 import functools
-import importlib
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from cyca.errors import UsageError
 from cyca.inference.precision import float_type
-from cyca.inference.speeds import (
-    CPU,
-    Outlay,
-    Way,
-    fastest_first,
-    if_working,
-    kernels_wanted,
-    usual_ways,
-    without_kernels,
-)
+from cyca.inference.speeds import CPU, Outlay, Way, fastest_first, usual_ways, without_kernels
 from cyca.models.checkpoints.format import ModelCheckpoint
 from cyca.models.folding import fold_batch_norms, store_weights_as
+from cyca.models.integer_layers import is_close, kernels
+from cyca.runtime.kernels import kernels_wanted
 
 # In multiply-adds, by the precision that PyTorch would use. Over so many, the compiled kernels win back their loading.
 WORTH_LOADING = {"float32": 1.5e11, "bfloat16": 6e11}
 COMPILING_AS_DEAR = 9  # times their loading
 LEAST_IMAGES = 16  # for fewer, even counting the multiply-adds is a waste
 TRIAL_WORK = 2e10  # multiply-adds, or one image: a fraction of a second
-LARGEST_ERROR = 0.01  # of the logits, over their length. It is usually a tenth of this, and bfloat16's is twice this.
 
 
 class Forward:
@@ -40,12 +30,12 @@ class Forward:
             precision = "float32"  # small classifiers wait for their files anyway
         if precision != "auto":
             float_type(precision, device)
-        if precision == "int16" and not (kernels_wanted(device) and _kernels()):
+        if precision == "int16" and not (kernels_wanted(device) and kernels()):
             raise without_kernels()
         self.images = 1  # how many the job has
         self.way = None if precision == "auto" else Way(precision, precision == "int16")
         self._subject = f"{card.kind}, {card.architecture}, {card.preprocessing.size}"
-        self._layers = functools.cache(lambda name: _kernels().CompiledLayers(getattr(torch, name)))
+        self._layers = functools.cache(lambda name: kernels().CompiledLayers(getattr(torch, name)))
         self._is_settled = False
         if any(isinstance(module, nn.BatchNorm2d) for module in self.model.modules()):
             fold_batch_norms(self.model, self.model.example(1))
@@ -70,24 +60,14 @@ class Forward:
         if self.device.type != "cpu" or self.images < LEAST_IMAGES or not kernels_wanted(CPU):
             return plain
         macs, loading = self.model.macs(), WORTH_LOADING[plain.precision]
-        if not Outlay(loading, COMPILING_AS_DEAR * loading).is_repaid_by(self.images * macs) or not _kernels():
+        if not Outlay(loading, COMPILING_AS_DEAR * loading).is_repaid_by(self.images * macs) or not kernels():
             return plain
         count = max(int(min(TRIAL_WORK / macs, LEAST_IMAGES)), 1)
         ways = [usual_ways(CPU, True)[0], plain]
         way = fastest_first(
             self._subject, ways, lambda way: functools.partial(self._run, way, self.model.example(count))
         )[0]
-        if way.compiled and self._holds(way, image):
+        if way.compiled and is_close(self._run(way, image), self._run(Way("float32"), image)):
             return way
         self._layers.cache_clear()
         return plain
-
-    def _holds(self, way: Way, image: Tensor) -> bool:
-        expected = self._run(Way("float32"), image)
-        return bool((self._run(way, image) - expected).norm() <= LARGEST_ERROR * expected.norm())
-
-
-@functools.cache
-def _kernels() -> Any:
-    """Importing Numba takes as long as a small job."""
-    return if_working(lambda: importlib.import_module("cyca.models.compiled.networks"), CPU)

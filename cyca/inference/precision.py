@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cyca.errors import UsageError
-from cyca.runtime.devices import cpu_has_bfloat16, cpu_has_vnni
+from cyca.runtime.devices import cpu_has_bfloat16, cpu_has_int16, cpu_has_vnni
 
 # The promise is 45 dB. Whole frames lie up to 4 dB below the small pictures that are checked, and up to 9 dB in int8,
 # whose steps grow with a frame's rare peaks.
@@ -18,8 +18,7 @@ REQUIRED_PSNR = {"int8": 54.0, "int16": 49.0, "bfloat16": 49.0, "float16": 49.0}
 def precisions(device: torch.device) -> list[str]:
     """Fastest first, on most processors."""
     if device.type == "cpu":
-        has_int16 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")  # elsewhere floats are as fast
-        return ["int16"] * has_int16 + ["int8"] * cpu_has_vnni() + ["bfloat16"] * cpu_has_bfloat16() + ["float32"]
+        return ["int16"] * cpu_has_int16() + ["int8"] * cpu_has_vnni() + ["bfloat16"] * cpu_has_bfloat16() + ["float32"]
     return ["float16", "float32"] if device.type == "cuda" else ["float32"]
 
 

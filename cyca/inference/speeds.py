@@ -4,8 +4,6 @@ import functools
 import json
 import logging
 import math
-import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -14,12 +12,13 @@ import torch
 from torch import Tensor
 
 import cyca
-from cyca.errors import CycaError, UsageError, explain
+from cyca.errors import CycaError, UsageError
 from cyca.inference.precision import precisions
 from cyca.io.cache import cache_folder
 from cyca.io.files import digest_of_bytes, locked, write_whole
 from cyca.models.compiled.store import are_compiled, processor
 from cyca.runtime.devices import seconds_of
+from cyca.runtime.kernels import kernels_wanted
 
 log = logging.getLogger(__name__)
 
@@ -90,24 +89,6 @@ def _measured(trials: dict[str, Callable[[], Tensor]]) -> dict[str, float]:
     for name, trial in [*trials.items()] * TRIAL_ROUNDS:
         seconds[name] = min(seconds[name], seconds_of(trial))
     return seconds
-
-
-def kernels_wanted(device: torch.device) -> bool:
-    return os.environ.get("CYCA_KERNELS") != "plain" and device.type != "mps"
-
-
-def if_working[Kernels](load: Callable[[], Kernels], device: torch.device) -> Kernels | None:
-    try:
-        return load()
-    except Exception as error:  # such as Triton without a C compiler, or Numba with too new a NumPy
-        expected = device.type == "cpu" or sys.platform == "linux"  # PyTorch brings Triton only there
-        if expected or not isinstance(error, ModuleNotFoundError):
-            log.warning(
-                "Using the slower plain kernels, because the fused ones do not run here: %s. Install cyca again, or "
-                "set CYCA_KERNELS=plain to do without them.",
-                explain(error).rstrip("."),
-            )
-        return None
 
 
 def without_kernels() -> UsageError:

@@ -159,7 +159,14 @@ class TaskModel(nn.Module):
     def after_stem(self, x: Tensor) -> Tensor:
         return x
 
+    @property
+    def stem_macs(self) -> float:
+        return self.frozen_macs
+
     def stem_modules(self) -> list[nn.Module]:
+        return self._frozen
+
+    def frozen_modules(self) -> list[nn.Module]:
         return self._frozen
 
     def trained_forward(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -32,7 +32,7 @@ class Classifier(TaskModel):
     def __init__(self, network: nn.Module, preprocessing: Preprocessing) -> None:
         super().__init__(network, preprocessing)
         self._cut: str | None = None
-        self._stem: tuple[str | None, list[nn.Module]] = None, []  # an earlier cut, and the modules before it
+        self._stem: tuple[str | None, list[nn.Module], float] = None, [], 0  # an earlier cut, and what lies before it
         self._head = ""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class Classifier(TaskModel):
         if trained_macs < AFTER_STEM_MACS and self._cut is None:
             self._freeze(AFTER_STEM_MACS)
         if self._cut and not self._stem[0]:
-            self._stem = self._cut, self._frozen
+            self._stem = self._cut, self._frozen, self.frozen_macs
         self._freeze(trained_macs)
 
     def _freeze(self, trained_macs: float) -> None:
@@ -102,6 +102,10 @@ class Classifier(TaskModel):
         if (start := self._stem[0]) is None or (end := self._cut) is None or start == end:
             return x
         return self._up_to(end, lambda: self._from(start, x))
+
+    @property
+    def stem_macs(self) -> float:
+        return self._stem[2] or self.frozen_macs
 
     def stem_modules(self) -> list[nn.Module]:
         return self._stem[1] or self._frozen

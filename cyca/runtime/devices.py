@@ -93,6 +93,11 @@ def cpu_has_bfloat16() -> bool:
     return allowed and torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
+def cpu_has_int16() -> bool:
+    """Elsewhere floats are as fast."""
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
 def cpu_has_vnni() -> bool:
     """Without VNNI, int8 products are summed in 16 bits and saturate."""
     allowed = cpu_has_bfloat16() or any(word in _onednn_cap() for word in ("ALL", "DEFAULT", "VNNI"))

@@ -11,7 +11,6 @@ from cyca.data.dataset import as_stored, as_unit
 from cyca.engine.feature_store import FeatureStore
 from cyca.inference.predictors import Predictor
 from cyca.models.checkpoints.format import ModelCheckpoint
-from cyca.models.classifier import AFTER_STEM_MACS
 from cyca.runtime.devices import mixed_precision
 
 CLEAR_LEAD = 0.5  # of the best logit. Stored features are rounded, so a closer call is left to the whole network.
@@ -24,7 +23,7 @@ class Recalling(Predictor):
         model = copy.deepcopy(checkpoint.network).eval()  # the predictor rewrites the weights
         self.whole = predictor_of(checkpoint)
         self.card, self.device, self.prepare = self.whole.card, self.whole.device, self.whole.prepare  # type: ignore[method-assign]
-        model.on(self.device).freeze(AFTER_STEM_MACS)
+        model.on(self.device).freeze(0)
         self.store = FeatureStore(model)
 
     def expect(self, images: int) -> None:
@@ -38,7 +37,7 @@ class Recalling(Predictor):
         with mixed_precision(self.device):
             found = store.find(as_unit(as_stored(x, preprocessing.input_range)))
             if known := [index for index, one in enumerate(found) if one is not None]:
-                logits = store.model.trained_forward(store.after_stem(found))[1].cpu()
+                logits = store.model.trained_forward(store.stacked(found))[1].cpu()
                 best, second = logits.topk(2).values.T
                 probabilities[known], left[known] = logits.softmax(1), ~(best - second > CLEAR_LEAD)
         if left.any():

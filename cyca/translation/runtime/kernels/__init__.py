@@ -10,7 +10,7 @@ from types import ModuleType
 
 import torch
 
-from cyca.inference.speeds import if_working, kernels_wanted
+from cyca.runtime.kernels import if_working, kernels_wanted
 from cyca.translation.runtime.kernels import plain
 
 
