@@ -3,6 +3,7 @@ import signal
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # before anything imports ONNX Runtime
 
+import fake_teachers
 import foreign
 import pytest
 import timm
@@ -11,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 from cyca.io.cache import cache_folder
 from cyca.models.generators import ResnetGenerator
+from cyca.teachers.foundation import Foundation
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
@@ -30,6 +32,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
     os.environ["CYCA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def teachers_offline(monkeypatch):
+    monkeypatch.setattr(Foundation, "_fetched", fake_teachers.offline)
 
 
 @pytest.fixture

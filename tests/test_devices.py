@@ -9,6 +9,7 @@ import weakref
 from pathlib import Path
 
 import fake_gpu
+import fake_teachers
 import pytest
 import timm
 import torch
@@ -33,6 +34,10 @@ COMMANDS = {name: command.replace(" --device cpu", "") for name, command in JOBS
     "mada": "train model --src src --out work/m.safetensors --steps 8 --size 20 --config mada.toml",
     "adda": "adapt --src src --tgt tgt --recipe adda --out work/m.safetensors --steps 10 --config few.toml",
     "backbone": "adapt --src large --tgt large --out work/m.safetensors --steps 10 --config backbone.toml",
+    "teachers": "adapt --classes across,down --tgt large --out work/m.safetensors --steps 5 --config student.toml",
+    "without source": "adapt --ckpt m.safetensors --tgt tgt --out work/m.safetensors --steps 5 --config alone.toml",
+    "shot": "adapt --ckpt m.safetensors --tgt tgt --recipe shot --out work/m.safetensors --steps 5 --config alone.toml",
+    "estimate": "eval --ckpt m.safetensors --tgt tgt --src src",
     "segmenter": f"adapt {SCENES} few.toml",
     "frozen segmenter": f"adapt {SCENES} frozen.toml --ckpt segmenter.safetensors",
     "cycada": f"adapt {SCENES} cycada.toml --recipe cycada",
@@ -49,6 +54,7 @@ def inputs(in_empty_folder):
         "backbone.toml",
         f'arch = "test_resnet"\npretrained = false\ntrained_gmacs = 0.001\nfitted_teacher = true\n{few}',
     )
+    write("alone.toml", few), write("student.toml", f'arch = "lenet"\n{few}')
     write("cycada.toml", f"{few}[source]\nbatch_size = 4\n[translator]\nbatch_size = 2\ncritic_width = 4\nanchor = 50")
 
 
@@ -56,6 +62,7 @@ def prepare(kind, then=None, **options):
     from cyca.augmentation import transform_check
 
     transform_check.PROBE_STEPS = 5
+    fake_teachers.install()
     fake_gpu.install(kind, **options)
     if then:
         then()

@@ -16,15 +16,18 @@ from cyca.data.dataset import Dataset, turn_in_class
 from cyca.data.transforms import TRANSFORMS, augment
 from cyca.engine.crop_loader import CropLoader
 from cyca.engine.loaders import Loader
+from cyca.engine.method import adam
 from cyca.engine.stepper import Stepper
 from cyca.methods.adda import Adda, Adversarial
 from cyca.methods.appearance_losses import blemishes
 from cyca.methods.ascent import Ascent, ascend
 from cyca.methods.cyclegan import CycleGan, ImagePool, Translation
+from cyca.methods.distillation import Distillation
 from cyca.methods.head_fitting import fit_head
 from cyca.methods.mada import Mada
 from cyca.methods.mean_teacher import MeanTeacher
 from cyca.methods.self_training import SelfTraining
+from cyca.methods.shot import Shot
 from cyca.methods.supervised import Supervised
 from cyca.models.autoencoders import AutoEncoder
 from cyca.models.base import Preprocessing
@@ -95,6 +98,58 @@ def test_supervised_step(parts):
     torch.testing.assert_close(method.ema.network.network[5].weight, 0.1 * heads[0] + 0.9 * heads[1])
 
 
+def test_shot_step(parts):
+    model, source, target = parts
+    twin, x = copy.deepcopy(model.network), target.images.x
+    target.images.labels[:] = -1
+    losses = run_steps(Shot(model, source, target, Shot.Settings(learning_rate=0.01, weight_decay=0)))
+
+    def nearest(features, centroids):
+        return F.cosine_similarity(features[:, None], centroids, dim=2).argmax(1)
+
+    unit, optimiser = F.normalize(twin[:5](x)).detach(), torch.optim.Adam(twin[:5].parameters(), 0.01)
+    first = nearest(unit, twin(x).softmax(1).T @ unit)
+    centroids = torch.stack([unit[first == c].sum(0) for c in range(3)])
+    for _ in range(2):
+        p = twin(x).softmax(1)
+        information = -(p * p.log()).sum(1).mean() + (p.mean(0) * p.mean(0).log()).sum()
+        descend(information + 0.3 * F.cross_entropy(twin(x), nearest(twin[:5](x), centroids)), optimiser)
+    assert losses["information"] == pytest.approx(information.item(), abs=1e-4)
+    assert_same(model.network, twin)
+
+
+def test_distillation_step(parts):
+    model, source, target = parts
+    twin, target.images.labels = copy.deepcopy(model.network), torch.arange(12) // 4
+    run_steps(Distillation(model, source, target, Distillation.Settings(learning_rate=0.01, weight_decay=0)))
+    x, y = (torch.cat([getattr(source.images, n)[:3], getattr(target.images, n)[3:]]) for n in ("x", "labels"))
+    optimiser = torch.optim.Adam(twin.parameters(), 0.01)
+    for _ in range(2):
+        descend(F.cross_entropy(twin(x), y, label_smoothing=0.05), optimiser)
+    assert_same(model.network, twin)
+
+
+@pytest.mark.parametrize("shape", [(32, 8, 3, 3), (70, 40)])
+def test_muon_step(shape):
+    torch.manual_seed(0)
+    head, weight = nn.Parameter(torch.ones(40, 40)), nn.Parameter(torch.randn(shape))
+    optimiser, expected, momentum = adam([([head], 0.1), ([weight], 0.01)], 0.5, muon=0.6), weight.detach().clone(), 0
+    for sound in True, False, True:
+        gradient = torch.randn(shape) if sound else torch.full(shape, torch.nan)
+        weight.grad, head.grad = 4 * gradient, torch.full_like(head, 4)
+        optimiser.found_inf, optimiser.grad_scale = torch.tensor(float(not sound)), torch.tensor(4.0)
+        optimiser.step()
+        if sound:
+            momentum = 0.9 * momentum + 0.1 * gradient
+            u, s, vh = torch.linalg.svd((0.9 * momentum + 0.1 * gradient).flatten(1), full_matrices=False)
+            s = s / s.norm()
+            for _ in range(4):
+                s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+            expected -= 0.01 * (0.6 * max(*u.shape, *vh.shape) ** 0.5 * (u * s @ vh).view(shape) + 0.5 * expected)
+    torch.testing.assert_close(weight.detach(), expected, atol=1e-4, rtol=0)
+    assert head[0, 0].item() == pytest.approx((0.95 - 0.1) * 0.95 - 0.1)  # two steps of AdamW
+
+
 def discriminator_loss(d_source, d_target):
     return -(d_source.log().mean() + (1 - d_target).log().mean()) / 2
 
@@ -153,19 +208,21 @@ def test_adda_step(parts, sharing, loss, reads):
     assert_same(method.discriminator.network, discriminator)
 
 
-def test_self_training_step(parts, monkeypatch):
+@pytest.mark.parametrize(("labelled", "task_weight"), [(0, 1), (5, 0.5)], ids=["with a source", "with few labels"])
+def test_self_training_step(parts, monkeypatch, labelled, task_weight):
     model, source, target = parts
+    target.images.labels[labelled:] = -1
     views = {"clean": lambda x: x, "weak": lambda x: 0.9 * x, "strong": lambda x: x.flip(3)}
     monkeypatch.setattr(Loader, "pixels", lambda _, x, labels, view: (views[view](x), labels))
     monkeypatch.setattr("cyca.methods.self_training.cohesion", lambda *_: torch.tensor([0.2, 0.575, 0.9]))
-    present = torch.tensor([0, 0.5, 1])
+    present, known = torch.tensor([0, 0.5, 1]), target.images.labels >= 0
     twin = copy.deepcopy(model.network)
     twin[5].weight.data *= 4
     model.network.load_state_dict(twin.state_dict())
     xs, ys, xt = source.images.x, source.images.labels, target.images.x
     threshold = twin(xt).softmax(1).amax(1).median().item() - 1e-3
     settings = SelfTraining.Settings(learning_rate=0.01, weight_decay=0, smoothing=0, confidence=threshold)
-    method = SelfTraining(model, source, target, settings)
+    method = SelfTraining(model, source, target, settings.model_copy(update={"source_fades": task_weight < 1}))
     discriminator = copy.deepcopy(method.discriminator.network)
     losses = run_steps(method)
 
@@ -180,19 +237,19 @@ def test_self_training_step(parts, monkeypatch):
     for _ in range(2):
         strong_xs, weak, strong = xs.flip(3), 0.9 * xt, xt.flip(3)
         on_source, on_target, p = twin[:5](strong_xs), twin[:5](weak), twin(weak).softmax(1)
-        agreement = twin(strong).softmax(1).gather(1, p.argmax(1, keepdim=True))[:, 0]
+        agreement = twin(strong).softmax(1).gather(1, target.images.labels.where(known, p.argmax(1))[:, None])[:, 0]
         d_source, d_target = (discriminator(features.detach()).sigmoid()[:, 0] for features in (on_source, on_target))
         descend(
             -((3 * frequencies[ys] * d_source.log()).mean() + (1 - d_target).log().mean()) / 2, discriminator_optimiser
         )
         expected = {
             "task": F.cross_entropy(twin(strong_xs), ys),
-            "consistency": -(agreement.log() * (p.amax(1) >= thresholds[p.argmax(1)])).mean(),
+            "consistency": -(agreement.log() * (known | (p.amax(1) >= thresholds[p.argmax(1)]))).mean(),
             "information": -(p * p.log()).sum(1).mean() + (p.mean(0) * (p.mean(0) / frequencies).log()).sum(),
             "alignment": -discriminator(on_target).sigmoid().log().mean(),
         }
         early = 0.3 * expected["information"] + 0.1 * expected["alignment"]
-        descend(expected["task"] + expected["consistency"] + 0.5 * early, optimiser)
+        descend(task_weight * expected["task"] + expected["consistency"] + 0.5 * early, optimiser)
     assert {name: losses[name].item() for name in expected} == pytest.approx(
         {n: v.item() for n, v in expected.items()}, abs=1e-4
     )

@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import fake_teachers
 import pytest
 import torch
 from helpers import cyca, files, records, report, same_weights, spawn, weights, write
@@ -65,6 +66,7 @@ def note_weights():
         check(method, stage, position)
 
     loop._check_weights = noting
+    fake_teachers.install()
 
 
 @pytest.mark.parametrize(
@@ -74,10 +76,11 @@ def note_weights():
         JOBS["adapt"],
         JOBS["adapt"].replace("src src --tgt tgt", "src scenes --tgt scenes/images"),
         JOBS["adapt"] + " --recipe cycada",
+        JOBS["adapt"].replace("--src src", "--classes across,down").replace("adapt.toml", "model.toml"),
         JOBS["train translator"],
         JOBS["train model"].replace("model.toml", "mada.toml"),
     ],
-    ids=["model", "adapt", "segmenter", "cycada", "translator", "mada"],
+    ids=["model", "adapt", "segmenter", "cycada", "teachers", "translator", "mada"],
 )
 def test_ranks_keep_equal_weights(command):
     write("mada.toml", 'recipe = "mada"\nbatch_size = 4\nascent_steps = 2\nautoencoder_steps = 2')

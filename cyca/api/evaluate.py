@@ -4,19 +4,23 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from cyca.config.options import PathLike, Precision, Windows, parse_shard, refuse_unused
+from cyca.data.labels import labelled_samples
 from cyca.data.selection import FilesFrom, select
+from cyca.data.unlabelled import by_content
 from cyca.errors import UsageError
 from cyca.io.files import as_path
 from cyca.models.checkpoints.format import kind_of, load_generator
 from cyca.models.checkpoints.spec import Hints, ModelSpec
 from cyca.runtime.distributed import Ranks
+from cyca.tasks import classification
 from cyca.tasks.serving import serving_of
+from cyca.teachers.estimating import estimate_accuracy
 from cyca.translation.evaluation import judge_generator
 
 
 def evaluate(
     ckpt: PathLike,
-    src: PathLike,
+    src: PathLike | None = None,
     tgt: PathLike | None = None,
     *,
     labeler: PathLike | None = None,
@@ -34,16 +38,28 @@ def evaluate(
     device: str = "auto",
     **hints: Unpack[Hints],
 ) -> dict[str, Any]:
-    """Score a model or judge a generator, and return what `--json` prints. `failed` counts unreadable images."""
+    """Score a model or judge a generator, and return what `--json` prints. `failed` counts unreadable images.
+
+    With `tgt`, a classifier's accuracy on those images is estimated without their labels, and `src` is optional.
+    """
     part, model, ignored = parse_shard(shard), ModelSpec(ckpt, key, range, **hints), list(map(str, ignore))
     ranks = Ranks.join(model.device_for(device))
+    kind = kind_of(model.path, model.arch)
+    if (labeler or weights) and kind != "generator":
+        raise UsageError(f"--labeler and --weights are for judging a generator, and {model.path} is none. Drop them.")
+    if tgt is not None and kind != "generator":
+        if kind != classification.TASK.name:
+            raise UsageError(f"--tgt: only a classifier's score can be estimated, and {model.path} is none. Drop it.")
+        ranks.refuse_sharing("An estimate")
+        refuse_unused("an estimate", shard=shard, windows=windows, ignore=ignored, masks=masks, precision=precision)
+        source = labelled_samples(select(as_path(src), exclude=exclude, splits=("train",))) if src else []
+        target = select(as_path(tgt), files_from, include, exclude, option="--tgt")
+        return estimate_accuracy(model, source, by_content([target], "--tgt").samples, ranks.device)
+    if src is None:
+        raise UsageError("Name the images with --src. For a classifier, --tgt does without labels.")
     layout = select(as_path(src), files_from, include, exclude, masks=masks, splits=("val", "test"))
-    if model.is_onnx or kind_of(model.path, model.arch) != "generator":
-        serving = serving_of(model, ranks.device, precision, windows)
-        if tgt or labeler or weights:
-            what = f"are for judging a generator, and {model.path} is none"
-            raise UsageError(f"--tgt, --labeler and --weights {what}. Drop them.")
-        return serving.evaluate(layout, ignored, part, ranks)
+    if model.is_onnx or kind != "generator":
+        return serving_of(model, ranks.device, precision, windows).evaluate(layout, ignored, part, ranks)
     refuse_unused("a generator", windows=windows, ignore=ignored, **hints)
     if tgt is None:
         raise UsageError(f"{model.path} is a generator. Name images in the wanted style with --tgt.")

@@ -10,6 +10,7 @@ from cyca.config.load import check_nested, make_config, read_config
 from cyca.config.options import PathLike
 from cyca.config.registry import Registry
 from cyca.config.schema import General
+from cyca.data.labels import given_labels
 from cyca.data.layout import Layout
 from cyca.data.selection import select
 from cyca.data.tables import read_text
@@ -66,15 +67,17 @@ def _those(options: Mapping[str, Any], names: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in names and value is not None}
 
 
-def source_layouts(src: Sources, options: TrainingOptions) -> list[Layout]:
+def source_layouts(src: Sources | None, options: TrainingOptions) -> list[Layout]:
     """The training split of each --src."""
-    paths: list[Path] = [as_path(path) for path in ([src] if isinstance(src, str | os.PathLike) else src)]
+    paths: list[Path] = [as_path(path) for path in ([src] if isinstance(src, str | os.PathLike) else src or ())]
     exclude, masks = options.get("exclude", ()), options.get("masks")
     if len(paths) > 1 and masks and str(masks).lower() != "none":
         raise UsageError("--masks goes with one --src. For several, list each image with its mask in one CSV.")
     return [select(path, exclude=exclude, masks=masks, splits=("train",)) for path in paths]
 
 
-def target_images(tgt: PathLike, options: TrainingOptions) -> Unlabelled:
-    layout = select(as_path(tgt), exclude=options.get("exclude", ()), option="--tgt", splits=("train",))
-    return by_content([layout], "--tgt")
+def target_images(tgt: PathLike, options: TrainingOptions, labels: PathLike | None = None) -> Unlabelled:
+    exclude = options.get("exclude", ())
+    layout = select(as_path(tgt), exclude=exclude, option="--tgt", splits=("train",))
+    labelled = given_labels(select(as_path(labels), exclude=exclude, option="--tgt-labels")) if labels else []
+    return by_content([layout], "--tgt", labelled)

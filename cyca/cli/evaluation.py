@@ -22,8 +22,12 @@ from cyca.cli.shell import (
 @click.option(
     "--ckpt", metavar="FILE", required=True, help="A classifier or segmenter, its .onnx file, or a generator."
 )
-@click.option("--src", metavar="PATH", required=True, help="Class folders, a list or CSV, or images with masks.")
-@click.option("--tgt", metavar="PATH", help="For a generator: images in the wanted style.")
+@click.option("--src", metavar="PATH", help="Class folders, a list or CSV, or images with masks.")
+@click.option(
+    "--tgt",
+    metavar="PATH",
+    help="Unlabelled images, to estimate a classifier's accuracy on. Or a generator's wanted style.",
+)
 @click.option("--labeler", metavar="FILE", help="For a generator: a model whose predictions should survive.")
 @click.option("--weights", metavar="FILE", help="For a generator: ResNet-18's weights, in place of a download.")
 @ignore_option
@@ -35,9 +39,12 @@ from cyca.cli.shell import (
 def evaluate(as_json: bool, overwrite: bool, **arguments: Any) -> bool:
     """Score a model on labelled images, whose classes are matched by name. Or judge a generator.
 
+    With --tgt, estimate a classifier's accuracy on images that have no labels. Its source (--src) then helps.
+
     \b
     Examples:
       cyca eval --ckpt adapted.safetensors --src real-test/
+      cyca eval --ckpt model.safetensors --tgt real/
       cyca eval --ckpt g_st.safetensors --src sim/ --tgt real/ --labeler model.safetensors
     """
     scores = cyca.evaluate(**arguments)
@@ -49,7 +56,7 @@ def evaluate(as_json: bool, overwrite: bool, **arguments: Any) -> bool:
         print_facts({name: value for name, value in scores.items() if not isinstance(value, list | dict)}, False)
         if "classes" in scores:
             _print_classes(scores)
-    return bool(scores["failed"])
+    return bool(scores.get("failed"))
 
 
 def _print_classes(scores: dict[str, Any]) -> None:

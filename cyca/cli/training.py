@@ -127,8 +127,9 @@ def translator(as_json: bool, **arguments: Any) -> bool:
 
 
 @click.command()
-@source_option
+@click.option("--src", metavar="PATH", multiple=True, help="The labelled images, if you have them. Repeatable.")
 @click.option("--tgt", metavar="PATH", required=True, help="The new images. Their labels, if any, are never read.")
+@click.option("--tgt-labels", metavar="PATH", help="A few new images that you have labelled: class folders or a CSV.")
 @click.option("--ckpt", metavar="FILE", help="The model to adapt: cyca's or your own.  [default: train one first]")
 @click.option("--recipe", type=choice(ADAPT_RECIPES), help="The others are the papers'.  [default: default]")
 @training_options
@@ -136,12 +137,15 @@ def translator(as_json: bool, **arguments: Any) -> bool:
 def adapt(as_json: bool, **arguments: Any) -> None:
     """Fit a model to unlabelled images.
 
+    It needs one of three things: the labelled source (--src), your model (--ckpt), or the classes' names (--classes).
     Without evidence that the result is better than the model it began with, that model is handed back, and the summary
     says why. Run the same command again to continue after an interruption.
 
     \b
-    Example:
+    Examples:
       cyca adapt --src sim/ --tgt real/ --ckpt model.pth --out adapted.safetensors
+      cyca adapt --ckpt model.onnx --tgt real/ --out adapted.safetensors
+      cyca adapt --classes classes.txt --tgt real/ --out adapted.safetensors
     """
     _print_summary(cyca.adapt(**arguments), as_json)
 

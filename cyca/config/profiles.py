@@ -21,6 +21,7 @@ class Profile:
     trained_macs_per_pixel: float = _size(50_000, "MACs a pixel up to which a segmenter is not frozen")  # ResNet-18
     crop_pixels: float = _size(224**2, "Pixels of such a segmenter's training crops")
     pseudo_labelled_images: int = _size(600, "Target images that a separate teacher labels")
+    taught_images: int = _size(3000, "Target images that foundation models label, beside a third as many of the source")
     paper_generator: str = _size("resnet", "The generator of the papers' recipes on photos")
     paper_generator_steps: int = _size(2000, "Its steps")
     translator_steps: int = _size(1, "The steps of other generators, as a multiple of the recipe's")
@@ -39,6 +40,7 @@ PROFILES = {
         crop_pixels=math.inf,
         caches_features=False,
         pseudo_labelled_images=10_000,
+        taught_images=8000,
         paper_generator="resnet9",
         paper_generator_steps=100_000,
         translator_steps=10,

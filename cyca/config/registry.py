@@ -18,6 +18,7 @@ ADAPT_RECIPES = Registry(
     default="recipes.default:ADAPT",
     adda="recipes.adda:ADDA",
     cycada="recipes.cycada:ADAPT",
+    shot="recipes.shot:ADAPT",
     dann="recipes.adda:DANN",
     confusion="recipes.adda:CONFUSION",
 )
@@ -30,6 +31,7 @@ PROVIDERS = Registry(
     {"cyca": "models.providers.builtin", "timm": "models.providers.timm", "torchvision": "models.providers.torchvision"}
     | dict.fromkeys(("transformers", "black-box"), "models.providers.nameless")
 )
+FOUNDATIONS = Registry(dinov2="teachers.dinov2:Dinov2", clip="teachers.clip:Clip")
 TEACHERS = Registry(model="teachers.model:ModelTeacher")
 
 

@@ -34,6 +34,7 @@ class General(Settings, frozen=True):
     pretrained: bool = setting(True, "Whether a new backbone starts from pretrained weights.")
     trained_gmacs: float | None = setting(None, "How much of a network's end is trained. 0 is the head alone.", ge=0)
     augmentations: list[str] | None = setting(None, "A list of transforms, in place of those that pass the check.")
+    teachers: list[Literal["dinov2", "clip"]] = setting(["dinov2", "clip"], "The foundation models that label photos.")
     guard: bool = setting(True, "False keeps the trained model, whatever the evidence against it.")
 
 

@@ -139,6 +139,13 @@ class Dataset:
         part._rows = self._rows[indices]
         return part
 
+    def with_classes(self, classes: Tensor) -> Dataset:
+        """The same images under other labels, one for each."""
+        other = copy.copy(self)
+        other.labels = self.labels.index_put((self._rows,), classes)
+        other._kept = self._kept and [self._kept[0], other.labels]
+        return other
+
     def spread(self, count: int, random: torch.Generator | None = None) -> Tensor:
         """Up to `count` random images, taken from the classes in turn, so that rare ones are all there."""
         order = torch.randperm(len(self), generator=random)

@@ -1,5 +1,7 @@
 """Labelled images, and matching their classes to a model's by name."""
 
+import csv
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -7,8 +9,10 @@ from dataclasses import replace
 
 from cyca.data.layout import Layout, Sample, marked
 from cyca.data.tables import read_text
-from cyca.errors import CycaError
+from cyca.errors import CycaError, UsageError
 from cyca.io.files import as_path
+
+type ClassList = str | os.PathLike[str] | Sequence[str]
 
 
 def labelled_samples(layout: Layout) -> list[Sample]:
@@ -38,6 +42,17 @@ def labelled_samples(layout: Layout) -> list[Sample]:
     raise CycaError(
         f"--src: {where} has no labels. Use class folders, a list or a CSV, or name its masks with --masks."
     )
+
+
+def given_labels(layout: Layout) -> list[Sample]:
+    """Of --tgt-labels, where rows that nobody has filled in yet do not count."""
+    for path, reason in layout.unreadable:
+        raise CycaError(f"{path}: {reason}")
+    named = (sample.label if layout.kind == "table" else sample.class_folder for sample in layout.samples)
+    samples = [replace(sample, label=name) for sample, name in zip(layout.samples, named, strict=True) if name]
+    if not samples:
+        raise CycaError(f"--tgt-labels: {layout.src} has no labels. Fill in its label column, or use class folders.")
+    return samples
 
 
 def copy_name(relative: str, copy: int) -> str:
@@ -95,9 +110,31 @@ def listed(names: Sequence[str], most: int = 12) -> str:
     return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
-def read_class_names(given: str | Sequence[str]) -> list[str]:
-    """--classes: names with commas between, or a file with one on each line."""
-    if isinstance(given, str):
-        is_file = len(given) < 250 and as_path(given).is_file()
-        given = read_text(as_path(given)).splitlines() if is_file else given.split(",")
-    return [name.strip() for name in given if name.strip()]
+def read_class_names(given: ClassList) -> list[str]:
+    return [name for name, _ in read_classes(given)]
+
+
+def read_classes(given: ClassList) -> list[tuple[str, str]]:
+    """--classes: names with commas between, or a file with one on each line. Each may have a description."""
+    if not isinstance(given, str | os.PathLike):
+        rows = list(map(_described, given))
+    elif (file := as_path(given)).suffix.lower() not in (".txt", ".csv", ".tsv") and not os.path.isfile(file):
+        rows = list(map(_described, str(given).split(",")))
+    elif not os.path.isfile(file):
+        raise UsageError(f"--classes: {file} is missing. Name a file, or give the names with commas between.")
+    else:
+        lines = read_text(file).splitlines()
+        rows = _cells(lines) if file.suffix.lower() == ".csv" else list(map(_described, lines))
+    pairs = [(row[0].strip(), " ".join(row[1:]).strip()) for row in rows if row and row[0].strip()]
+    headers = [index for index, (_, text) in enumerate(pairs) if folded(text) == "description"]
+    return pairs[headers[0] + 1 :] if headers else pairs
+
+
+def _described(line: str) -> list[str]:
+    return re.split(r"\t|:(?:\s|$)", line, maxsplit=1)
+
+
+def _cells(lines: list[str]) -> list[list[str]]:
+    """Of separators on as many lines, the comma comes last, since descriptions have commas of their own."""
+    delimiter = max("\t;,", key=lambda one: sum(one in line for line in lines))
+    return list(csv.reader(lines, delimiter=delimiter))

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -64,6 +65,11 @@ class CachedLoader(Loader):
         part.members, part.views, part._weights = self.members[positions], 1, {}
         part._held = [rows[positions] for rows in self._held]
         return part
+
+    def with_classes(self, classes: Tensor) -> Self:
+        other = super().with_classes(classes)
+        other._held = [self._held[0], classes.repeat(self.views).to(self.device)]
+        return other
 
     def _keep(self, start: int, *parts: Tensor) -> None:
         if not self._held:

@@ -1,8 +1,9 @@
 """Views of a set of images, as the input of a model's trained layers."""
 
+import copy
 import functools
 from collections.abc import Collection, Iterator
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -72,6 +73,18 @@ class Loader:
             else:
                 self._weights[balance] = rare_class_weights(frequencies, balance)
         return self._weights[balance]
+
+    def favouring_labelled(self, share: float) -> Tensor:
+        """Weights under which the few images that have a class are at least this share of the draws."""
+        labelled = self.images.classes_of(self.members) >= 0
+        return torch.where(labelled, max(share * len(self) / max(int(labelled.sum()), 1), 1.0), 1.0)
+
+    def with_classes(self, classes: Tensor) -> Self:
+        """The images on offer under other labels, one for each."""
+        other = copy.copy(self)
+        other.images = self.images.part(self.members).with_classes(classes)
+        other.members, other._weights = torch.arange(len(self)), {}
+        return other
 
     def narrowed(self, most: int) -> Loader:
         """A loader of at least a sample's clean views, which holds no more memory than it must."""

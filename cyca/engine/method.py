@@ -10,6 +10,8 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from cyca.engine.muon import Muon
+from cyca.errors import UsageError
 from cyca.models.base import TaskModel
 
 Batch = dict[str, Tensor]
@@ -91,18 +93,28 @@ class Ema[Network: nn.Module](nn.Module):
 
 
 def adam(
-    groups: Iterable[tuple[Iterable[nn.Parameter], float]], weight_decay: float = 0.0, beta1: float = 0.9
+    groups: Iterable[tuple[Iterable[nn.Parameter], float]],
+    weight_decay: float = 0.0,
+    beta1: float = 0.9,
+    muon: float = 0.0,
 ) -> Optimizer:
-    """AdamW over groups of parameters, each with its learning rate, in the form that the loop can gate and record."""
+    """AdamW over groups of parameters, each with its learning rate, in the form that the loop can gate and record.
+
+    With `muon`, the matrices of all groups but the first, which is a model's head, take Muon's steps.
+    """
     chosen = [([parameter for parameter in parameters if parameter.requires_grad], rate) for parameters, rate in groups]
-    chosen = [(parameters, rate) for parameters, rate in chosen if parameters]
+    if not (chosen := [(parameters, rate) for parameters, rate in chosen if parameters]):
+        raise UsageError("This recipe keeps the head, and all else is frozen. Raise trained_gmacs in --config.")
     device = chosen[0][0][0].device
     on_gpu = device.type == "cuda"
     listed = [
         {"params": parameters, "peak": rate, "lr": torch.tensor(rate, device=device) if on_gpu else rate}
-        for parameters, rate in chosen
+        | {"orthogonal": muon * (index > 0)}
+        for index, (parameters, rate) in enumerate(chosen)
     ]
-    return torch.optim.AdamW(listed, betas=(beta1, 0.999), weight_decay=weight_decay, fused=True, capturable=on_gpu)
+    return (Muon if muon else torch.optim.AdamW)(
+        listed, betas=(beta1, 0.999), weight_decay=weight_decay, fused=True, capturable=on_gpu
+    )
 
 
 def model_groups(model: TaskModel, rate: float, encoder_share: float) -> list[tuple[list[nn.Parameter], float]]:

@@ -33,6 +33,8 @@ class Request:
     overwrite: bool = False
     dry_run: bool = False
     tensorboard: bool = False
+    tutor: ModelSpec | None = None  # a --ckpt that only teaches; `model` then describes its student
+    descriptions: dict[str, str] = field(default_factory=dict)  # of the classes that --classes names
     started: float = field(default_factory=time.monotonic)
 
     @property
@@ -49,7 +51,8 @@ class Request:
 
     @property
     def files(self) -> dict[str, Path]:
-        return named_files(ckpt=self.model.ckpt, head=self.model.head, weights=self.weights)
+        given = self.tutor or self.model
+        return named_files(ckpt=given.ckpt, head=given.head, weights=self.weights)
 
     @property
     def has_budget(self) -> bool:
@@ -70,12 +73,13 @@ class Request:
 
     def identity(self, command: str) -> dict[str, Any]:
         """The options that decide the result, apart from the budget and the files. Stored runs depend on this form."""
-        config = self.config
+        config, given = self.config, self.tutor or self.model
         general = self.general.model_dump(exclude={"recipe", "arch", "seed", "steps", "time"}, exclude_defaults=True)
         return {
             "command": command,
-            **{f"--{name}": getattr(self.model, name) for name in ("classes", "size", "mean", "std", "range", "key")},
-            **{f"--{name}": getattr(self.model, name) for name in ("crop", "interpolation")},
+            **{f"--{name}": getattr(given, name) for name in ("classes", "size", "mean", "std", "range", "key")},
+            **{f"--{name}": getattr(given, name) for name in ("crop", "interpolation")},
+            "description of the classes": self.descriptions or None,
             "--ignore": list(self.ignore) or None,
             **{f"--{name}": getattr(self.general, name) for name in ("recipe", "arch", "seed")},
             "--config": [general, config.method, config.source, *[config.translator] * bool(config.translator)],

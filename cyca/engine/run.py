@@ -90,6 +90,11 @@ class Run(contextlib.ExitStack):
         """Whether some stage has trained already."""
         return any(self.folder.glob("state-*.safetensors"))
 
+    def continues(self, *stages: str) -> bool:
+        """Whether any of those stages has begun in the run that this one goes on with."""
+        files = [self.folder / f"state-{stage}.safetensors" for stage in stages]
+        return self.ranks.on_leader(lambda: not self._afresh and any(map(Path.exists, files)))
+
     def seconds_left(self, spent: float | None = None) -> float | None:
         if self.budget.seconds is None:
             return None

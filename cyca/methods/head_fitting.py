@@ -34,7 +34,7 @@ def fit_head(source: Tensor, labels: Tensor, target: Tensor, classes: int) -> tu
     x = features @ axes
     known = 1 / labels.bincount()[labels]
     known /= known.sum()
-    weight, bias = _nearest_mean(x[: len(source)], labels, known, classes)
+    weight, bias = nearest_mean(x[: len(source)], labels, known, classes)
     if len(target) > 1:
         # With few images of each class, neighbours are of other classes, and the source deserves more say.
         per_class = len(target) / classes
@@ -42,14 +42,14 @@ def fit_head(source: Tensor, labels: Tensor, target: Tensor, classes: int) -> tu
         say = min(per_class / FULL_SAY, 1)
         for done in range(1, ROUNDS + 1):
             votes = smoothed(F.linear(x[len(source) :], weight, bias).softmax(1), *graph, 2)
-            pseudo_labels, trust = _trusted(votes, *graph, min(done / (ROUNDS - 1), 1))
+            pseudo_labels, trust = trusted(votes, *graph, min(done / (ROUNDS - 1), 1))
             weights = torch.cat([known, say * trust]) / (1 + say)
-            weight, bias = _nearest_mean(x, torch.cat([labels, pseudo_labels]), weights, classes)
+            weight, bias = nearest_mean(x, torch.cat([labels, pseudo_labels]), weights, classes)
     weight = weight @ axes.T
     return weight, bias - weight @ centre
 
 
-def _nearest_mean(x: Tensor, labels: Tensor, weights: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+def nearest_mean(x: Tensor, labels: Tensor, weights: Tensor, classes: int) -> tuple[Tensor, Tensor]:
     """Ridge regression on the labels finds the directions that matter. In those, the nearest class mean wins."""
     centre, truth = weights @ x, F.one_hot(labels, classes).float()
     x = x - centre
@@ -61,7 +61,7 @@ def _nearest_mean(x: Tensor, labels: Tensor, weights: Tensor, classes: int) -> t
     return weight, -weight @ centre
 
 
-def _trusted(votes: Tensor, nearest: Tensor, mutual: Tensor, progress: float) -> tuple[Tensor, Tensor]:
+def trusted(votes: Tensor, nearest: Tensor, mutual: Tensor, progress: float) -> tuple[Tensor, Tensor]:
     """Pseudo-labels, and how much each counts.
 
     Evening out the classes lets an overlooked one win its images back. But a class that the target lacks would grow

@@ -21,6 +21,7 @@ FRAGILE_DROP, FRAGILE_SAMPLE = 0.2, 512  # of accuracy on the source, under stro
 NEIGHBOURS = 10
 # A class is absent where under half of its members' neighbours are its own, and surely present from 65%.
 ABSENT_COHESION, COHESION_RAMP = 0.5, 0.15
+LABELLED_SHARE = 0.125  # of the target's batch, at least, where some of its images have labels
 KEPT_FREQUENCY = 0.7  # of a present class's first frequency
 
 
@@ -34,6 +35,12 @@ class SelfTrainingSettings(Alignment, frozen=True):
     confidence: Fraction = setting(0.9, "The probability that a pseudo-label needs.")
     source_first: Fraction = setting(0.1, "The fraction of the run for which a fragile model learns the source alone.")
     fitted_teacher: bool = setting(False, "Whether pseudo-labels come from a head that is fitted in closed form.")
+    muon: Weight = setting(0.0, "The rate of Muon on hidden layers, as a multiple of AdamW's. 0 is AdamW alone.")
+    source_fades: bool = setting(False, "Whether the loss on the source's labels ends half way through the run.")
+
+    @property
+    def trains_on_source(self) -> bool:
+        return not self.source_fades
 
     def unused(self) -> set[str]:
         return {"source_first"} if self.fitted_teacher else set()
@@ -57,7 +64,7 @@ class SelfTraining(Method):
         self.discriminator = DomainDiscriminator(features.shape[1], settings, source.device)
         self.ema = Ema(model, settings.average_decay)
         groups = model_groups(model, settings.learning_rate, settings.encoder_share)
-        self.optimisers = [adam(groups, settings.weight_decay), self.discriminator.optimiser]
+        self.optimisers = [adam(groups, settings.weight_decay, muon=settings.muon), self.discriminator.optimiser]
         self.register_buffer("waits", torch.tensor(False))
         for name in "present", "thresholds", "floors", "frequencies":
             self.register_buffer(name, torch.zeros_like(logits[0]))
@@ -113,12 +120,14 @@ class SelfTraining(Method):
     def fetch(self, draw: Draw) -> Batch:
         size = self.settings.batch_size
         xs, ys = self.source.take(draw(self.source.weights(self.settings.balance), size), "strong")
-        chosen = draw(self.target.weights(0), size)
+        chosen = draw(self.target.favouring_labelled(LABELLED_SHARE), size)
+        weak, yt = self.target.take(chosen, "weak")
         return {
             "xs": xs,
             "ys": ys,
             "waits": self.waits,
-            "weak": self.target.take(chosen, "weak")[0],
+            "weak": weak,
+            "yt": yt,
             "strong": self.target.take(chosen, "strong")[0],
         }
 
@@ -136,8 +145,10 @@ class SelfTraining(Method):
         # FixMatch (Sohn et al., 2020): a confident prediction for the weak view is the strong view's label.
         teacher = F.linear(target_features, self.teacher_weight, self.teacher_bias) if settings.fitted_teacher else weak
         confidence, pseudo_label = teacher.detach().float().softmax(1).max(1)
+        known = batch["yt"] >= 0
+        counts = known | (confidence >= self.thresholds[pseudo_label])
         consistency = (
-            F.cross_entropy(strong, pseudo_label, reduction="none") * (confidence >= self.thresholds[pseudo_label])
+            F.cross_entropy(strong, batch["yt"].where(known, pseudo_label), reduction="none") * counts
         ).mean()
 
         # Information maximisation (Liang et al., 2020): low entropy, with the batch held to the surveyed frequencies.
@@ -153,8 +164,10 @@ class SelfTraining(Method):
         )
         alignment = self.discriminator.fool(source_features, target_features)
 
-        early = (1 - 2 * progress).clamp(min=0) * (settings.alignment * alignment + settings.information * information)
-        update(task + ~batch["waits"] * (settings.consistency * consistency + early), self.optimisers[0])
+        fading = (1 - 2 * progress).clamp(min=0)
+        early = fading * (settings.alignment * alignment + settings.information * information)
+        on_source = fading * task if settings.source_fades else task
+        update(on_source + ~batch["waits"] * (settings.consistency * consistency + early), self.optimisers[0])
         return {
             "task": task,
             "consistency": consistency,

@@ -9,6 +9,7 @@ from cyca.methods.supervised import Supervised
 from cyca.recipes import default, plain
 from cyca.stages.base import Recipe
 from cyca.stages.conclude import Select
+from cyca.stages.estimate import SelectClassifier
 from cyca.stages.fit import Adapt, KeepSourceModel, TrainSourceModel
 from cyca.stages.model_run import Recipes
 from cyca.stages.prepare import Prepare
@@ -39,7 +40,7 @@ def _recipes(classifier: Defaults, segmenter: Defaults) -> Recipes:
             TrainSourceModel(Supervised, _SOURCE),  # M_s and C, eq. 9
             KeepSourceModel("plain"),
             Adapt(Adda, classifier),  # D and M_t, eq. 9
-            Select(),
+            SelectClassifier(),
         ),
         "segmenter": Recipe(
             Prepare(),

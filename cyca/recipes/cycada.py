@@ -15,6 +15,7 @@ from cyca.methods.supervised import Supervised
 from cyca.recipes import adda, default, plain
 from cyca.stages.base import Recipe
 from cyca.stages.conclude import Select
+from cyca.stages.estimate import SelectClassifier
 from cyca.stages.fit import Adapt, KeepSourceModel, TrainSourceModel
 from cyca.stages.generators import FindRegions, TrainGenerators, TrainLabeler
 from cyca.stages.model_run import Recipes
@@ -27,7 +28,7 @@ _GENERATORS = GeneratorDefaults({"identity": 0, "semantic": 1}, small={"cycle": 
 TRANSLATOR = Recipe(TrainLabeler(required=True), FindRegions(), TrainGenerators(_GENERATORS))
 
 
-def _cycada(task: Defaults, features: Defaults, least_epochs: int = 0) -> Recipe:
+def _cycada(task: Defaults, features: Defaults, select: type[Select], least_epochs: int = 0) -> Recipe:
     return Recipe(
         Prepare(),
         TrainSourceModel(Supervised, task, augments=True),
@@ -35,12 +36,12 @@ def _cycada(task: Defaults, features: Defaults, least_epochs: int = 0) -> Recipe
         TrainTranslator("cycada"),
         TrainOnTranslated(Supervised, task, augments=True),
         Adapt(Adda, features, least_epochs=least_epochs, kept_as="aligned"),
-        Select(candidates=2),
+        select(candidates=2),
     )
 
 
 _GATED = adda.on_features({"steps": 800, "learning_rate": 1e-4}, {"gate": 0.6, "reads": "logits"})
 ADAPT: Recipes = {
-    "classifier": _cycada(default.CLASSIFIER, _GATED),
-    "segmenter": _cycada(default.SEGMENTER, adda.on_pixels("inverted"), plain.SEGMENTER_EPOCHS),
+    "classifier": _cycada(default.CLASSIFIER, _GATED, SelectClassifier),
+    "segmenter": _cycada(default.SEGMENTER, adda.on_pixels("inverted"), Select, plain.SEGMENTER_EPOCHS),
 }

@@ -1,5 +1,8 @@
 """cyca's own recipes, which do best on the benchmarks."""
 
+from dataclasses import replace
+
+from cyca.methods.distillation import Distillation
 from cyca.methods.mean_teacher import MeanTeacher
 from cyca.methods.self_training import SelfTraining
 from cyca.methods.supervised import Supervised
@@ -7,11 +10,13 @@ from cyca.recipes.plain import CLASSIFIER_EPOCHS, FINE_TUNING, FROM_NOTHING, SEG
 from cyca.stages.augment_setup import AugmentRecipe
 from cyca.stages.base import Recipe
 from cyca.stages.conclude import Score, Select
+from cyca.stages.estimate import SelectClassifier
 from cyca.stages.fit import Adapt, FitHead, KeepSourceModel, Train, TrainSourceModel
 from cyca.stages.generators import FindRegions, TrainGenerators, TrainLabeler
 from cyca.stages.label_target import LabelTarget, gains_from_default_backbone
-from cyca.stages.model_run import Recipes
+from cyca.stages.model_run import ModelContext, Recipes
 from cyca.stages.prepare import HoldOut, Prepare, TryHead
+from cyca.stages.teach import AskTeachers, Distil, StandIn, TeachHead, is_taught
 from cyca.tasks.training import Defaults
 from cyca.translation.setup import GeneratorDefaults
 
@@ -28,8 +33,10 @@ TRAIN: Recipes = {
     "segmenter": training(Train(Supervised, SEGMENTER, augments=True, least_epochs=SEGMENTER_EPOCHS)),
 }
 
+_MUON = {"muon": 0.6, "weight_decay": 0.3}
 _SELF_TRAINING = Defaults(
-    {"steps": 2100}, FINE_TUNING | {"steps": 200, "fitted_teacher": True, "confidence": 0.7, "source_first": 0}
+    _MUON | {"steps": 2100, "batch_size": 32},
+    FINE_TUNING | {"steps": 200, "fitted_teacher": True, "confidence": 0.7, "source_first": 0},
 )
 _MEAN_TEACHER = for_segmenter(
     700,
@@ -37,11 +44,37 @@ _MEAN_TEACHER = for_segmenter(
     {"discriminator_widths": (64, 64), "gate_window": 20, "balance": 0.5},
     frozen={"target_balance": 0.1, "balance": 0.4},
 )
+# These two, and the ascent, prepare a model for unseen domains, but self-training ends worse with them.
+_PREPARE = Prepare(leaves_out=("clutter", "stroke"))
+
+
+def _trains_layers(context: ModelContext) -> bool:
+    return not context.training.has_linear_head_alone(context.model)
+
+
+_TAUGHT = Recipe(
+    AskTeachers(),
+    replace(_PREPARE, when=_trains_layers),
+    Distil(Distillation, Defaults(FROM_NOTHING, FINE_TUNING | {"steps": 150}), augments=True, when=_trains_layers),
+    TeachHead(),
+    SelectClassifier(calibrates=True),
+)
+_WITHOUT_SOURCE = {"source_fades": True, "alignment": 0, "source_first": 0}
+_SOURCE_FREE = Recipe(
+    StandIn(),
+    _PREPARE,
+    KeepSourceModel("default"),
+    Adapt(
+        SelfTraining,
+        Defaults(_SELF_TRAINING.small | _WITHOUT_SOURCE, _SELF_TRAINING.large | _WITHOUT_SOURCE),
+        augments=True,
+    ),
+    SelectClassifier(calibrates=True),
+)
 ADAPT: Recipes = {
     "classifier": Recipe(
-        # These two, and the ascent, prepare a model for unseen domains, but self-training ends worse with them.
-        Prepare(leaves_out=("clutter", "stroke")),
-        TrainSourceModel(Supervised, Defaults(FROM_NOTHING, FINE_TUNING), augments=True),
+        _PREPARE,
+        TrainSourceModel(Supervised, Defaults(FROM_NOTHING | _MUON | {"batch_size": 64}, FINE_TUNING), augments=True),
         KeepSourceModel("default"),
         Adapt(
             SelfTraining,
@@ -50,8 +83,9 @@ ADAPT: Recipes = {
             when=lambda context: not (context.settings.fitted_teacher and context.model.trains_head_alone),
         ),
         FitHead(when=lambda context: context.settings.fitted_teacher),
-        Select(),
+        SelectClassifier(calibrates=True),
         head_may_do=True,
+        instead=[(is_taught, _TAUGHT), (lambda context: not context.has_source, _SOURCE_FREE)],
     ),
     "segmenter": Recipe(
         Prepare(),

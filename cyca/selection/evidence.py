@@ -45,14 +45,16 @@ class Decision:
     figures: dict[str, float]
     sides: dict[str, Evidence]  # before and after
     positions: Tensor  # of the sample, in the target's loader
+    has_source: bool = True  # or else some of the target's images stood in for it
 
-    def sections(self, classes: list[str]) -> tuple[Section, Section]:
+    def sections(self, classes: list[str]) -> list[Section]:
         """The report's class frequencies and features."""
         sides = {f"{when} adapting": side for when, side in self.sides.items()}
         note = "Their frequencies on the target. Compare them with what you know of your data."
         columns = {title: side.frequencies for title, side in sides.items()}
-        maps = features_chart({title: (side.source_features, side.target_features) for title, side in sides.items()})
-        return Section("Predicted classes", note, rows=classes, columns=columns), maps
+        panels = {title: (side.source_features, side.target_features) for title, side in sides.items()}
+        maps = [features_chart(panels)] if self.has_source else []
+        return [Section("Predicted classes", note, rows=classes, columns=columns), *maps]
 
 
 def observe(model: TaskModel, source: Loader, known: Tensor, target: Loader, positions: Tensor) -> Evidence:

@@ -20,7 +20,7 @@ COLLAPSE = {True: 0.6, False: 0.9}  # of the way to chance on the source, by whe
 ONE_CLASS, SEVERAL_CLASSES = 0.95, 0.8  # the largest class's part of the target
 _WITNESSES = {
     "lead_by_neighbours": "look-alike target images",
-    "lead_by_source": "the source's labels, carried over to the target",
+    "lead_by_source": "the labels of {}, carried over to the target",
 }
 type Subset = tuple[Loader, Tensor]  # a loader, and positions in it
 
@@ -57,8 +57,12 @@ def judge(
     target: Loader,
     most: int,
     tied: bool,
+    known: str = "the source",
 ) -> dict[str, Decision]:
-    """Each candidate against the model that it began as. `tied` ones went on training on the source as it is."""
+    """Each candidate against the model that it began as. `tied` ones went on training on the source as it is.
+
+    `known` is what the reasons call the `source`.
+    """
     subsets = (source, source.sample(min(most, MOST_KNOWN))), (target, target.sample(most))
     old, decisions = observe(before, *subsets[0], *subsets[1]), {}
     first = referee.labels(before, old, *subsets)
@@ -66,7 +70,7 @@ def judge(
         sides = {"before": old, "after": (new := observe(after, *subsets[0], *subsets[1]))}
         # A trained backbone leans towards its own model's predictions, so each gets a say.
         labels = first + ([] if after.frozen_macs else referee.labels(after, new, *subsets))
-        improved, reason, figures = decide(referee, old, new, labels, tied)
+        improved, reason, figures = decide(referee, old, new, labels, tied, known)
         scores = {f"source_{source.objective.score}_{when}": side.source_score for when, side in sides.items()}
         figures = {name: round(value, 4) for name, value in (scores | figures).items()}
         decisions[name] = Decision(improved, reason, figures, sides, subsets[1][1])
@@ -74,32 +78,34 @@ def judge(
 
 
 def decide(
-    referee: Referee, old: Evidence, new: Evidence, labels: list[Tensor], tied: bool
+    referee: Referee, old: Evidence, new: Evidence, labels: list[Tensor], tied: bool, known: str = "the source"
 ) -> tuple[bool, str, dict[str, float]]:
     """Whether to hand back the new model, why, and the figures."""
     changed, found = new.changed_from(old), referee.leads(old, new, labels)
-    leads, objection = {name: lead for name, (lead, _) in found.items()}, _damage(referee, old, new, tied)
+    leads, objection = {name: lead for name, (lead, _) in found.items()}, _damage(referee, old, new, tied, known)
     if objection is None and (against := [name for name, (lead, least) in found.items() if lead <= least]):
         lead = leads[weakest := min(against, key=leads.__getitem__)]
         standing = f"only {100 * lead:.1f} points ahead" if lead > 0 else f"{abs(100 * lead):.1f} points behind"
         objection = (
             f"There is no evidence that adapting helped. It changed {changed:.1%} of the predictions, and judged by "
-            f"{_WITNESSES[weakest]}, it is {standing}."
+            f"{_WITNESSES[weakest].format(known)}, it is {standing}."
         )
-    ahead = [f"{100 * lead:.1f} points ahead by {_WITNESSES[name]}" for name, lead in leads.items() if lead > 0]
+    ahead = [
+        f"{100 * lead:.1f} points ahead by {_WITNESSES[name].format(known)}" for name, lead in leads.items() if lead > 0
+    ]
     approval = f"Adapting changed {changed:.1%} of the predictions. The adapted model is {', and '.join(ahead)}."
     return objection is None, objection or approval, {"answers_changed": changed, **leads}
 
 
-def _damage(referee: Referee, old: Evidence, new: Evidence, tied: bool) -> str | None:
+def _damage(referee: Referee, old: Evidence, new: Evidence, tied: bool, known: str) -> str | None:
     """What rules a model out, whatever the witnesses say."""
     lost, fell = old.source_score - new.source_score, f"from {old.source_score:.1%} to {new.source_score:.1%}"
     if lost > COLLAPSE[tied] * max(old.source_score - 1 / len(old.frequencies), 0.1):
-        return f"Adaptation collapsed: the score on the source fell {fell}."
+        return f"Adaptation collapsed: the score on {known} fell {fell}."
     if max(new.frequencies) > ONE_CLASS and max(old.frequencies) < SEVERAL_CLASSES:
         return f"Adaptation collapsed: {max(new.frequencies):.0%} of the target went to one class."
     if new.changed_from(old) == 0:
         return "Adapting changed no prediction on the target."
     if tied and referee.is_harmed(old, new):
-        return f"Adapting looks harmful: the score on the source fell {fell}."
+        return f"Adapting looks harmful: the score on {known} fell {fell}."
     return None

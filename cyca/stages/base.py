@@ -3,9 +3,9 @@
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from cyca.config.load import Table
 from cyca.engine.loop import Budget, LoopSpec
@@ -61,6 +61,7 @@ class Stage[C: Context](ABC):
 
     name: ClassVar[str]  # seeds it and names its state file, so stored runs depend on it
     has_own_default: ClassVar[bool] = False  # for a budget, where the user gave none
+    labels_target: ClassVar[bool] = False  # so that later stages can do without a source
     on_first_rank: ClassVar[bool] = False
     fraction: ClassVar[float] = 0.0  # of the budget that earlier stages left. The main stage has all of that.
     when: Callable[[C], object] = lambda context: True
@@ -84,10 +85,18 @@ class Stage[C: Context](ABC):
 
 
 class Recipe[C: Context]:
-    def __init__(self, *stages: Stage[C], head_may_do: bool = False) -> None:
-        """With `head_may_do`, a backbone that is too slow for the profile stays frozen whole."""
-        self.stages, self.head_may_do = stages, head_may_do
+    def __init__(
+        self, *stages: Stage[C], head_may_do: bool = False, instead: Sequence[tuple[Callable[[C], object], Self]] = ()
+    ) -> None:
+        """With `head_may_do`, a backbone that is too slow for the profile stays frozen whole.
+
+        `instead` holds other lists of stages, each with the case that it is for.
+        """
+        self.stages, self.head_may_do, self.instead = stages, head_may_do, instead
         self.main: Any = next(stage for stage in stages if stage.fraction == 1)
+
+    def suited_to(self, context: C) -> Self:
+        return next((other for case, other in self.instead if case(context)), self)
 
     def run(self, context: C) -> dict[str, Any]:
         """Returns the summary, on the first rank."""
@@ -117,7 +126,7 @@ def _run(stage: Stage, context: Context) -> None:
 
 def _unused(request: Request, read: set[str]) -> dict[str, Any]:
     """What the summary says of stated settings that no stage reads."""
-    config, of_models = request.config, {"trained_gmacs", "augmentations", "guard"}
+    config, of_models = request.config, {"trained_gmacs", "augmentations", "teachers", "guard"}
     stated = config.keys_of("method") | config.keys_of("source") | config.keys_of("translator")
     if not (names := sorted((stated | (of_models & config.general.model_fields_set)) - read)):
         return {}

@@ -1,7 +1,7 @@
 """The last stage of a model's recipe judges the result, and writes it with its report."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from cyca.engine.loaders import Loader
 from cyca.engine.loop import seed_of
 from cyca.reports import page
+from cyca.selection.evidence import Decision
 from cyca.selection.guard import MOST_KNOWN, judge
 from cyca.selection.interpolation import FRACTIONS, keep_best_blend
 from cyca.stages.base import Stage
@@ -68,22 +69,31 @@ class Select(Stage[ModelContext]):
         first, models = context.models.pop("source"), context.models | {"adapted": context.model}
         tied = context.settings.trains_on_source and context.training_source is context.source
         most = run.schedule.scored_images or context.training.most_judged
-        decisions = judge(referee, first, models, context.source, context.target, most, tied)
+        known = "the source" if context.has_source else "the images that the model was surest of"
+        decisions = judge(referee, first, models, context.source, context.target, most, tied, known)
         approved = [name for name, decision in decisions.items() if decision.improved and context.general.guard]
         best = max(approved, key=lambda name: decisions[name].figures["lead_by_source"], default="adapted")
-        decision = decisions[best]
+        decision = self.reviewed(context, replace(decisions[best], has_source=context.has_source))
         chosen = "adapted" if decision.improved or not context.general.guard else "source"
         context.model.load_state_dict((first if chosen == "source" else models[best]).state_dict())
+        decision = self.completed(context, decision, chosen)
         reason = " ".join([*_asides(context, best), decision.reason, f"The {chosen} model is kept."])
         log.log(logging.INFO if decision.improved else logging.WARNING, "%s", reason)
-        summary = (
-            _summary(context) | {"stages": context.outcomes, "chosen": chosen, "reason": reason} | decision.figures
-        )
+        summary = _summary(context) | {"stages": context.outcomes, "chosen": chosen, "reason": reason}
+        summary |= {k: v for k, v in decision.figures.items() if context.has_source or not k.startswith("source_")}
         sections = [*referee.sections(decision, context.target, card, chosen), page.curves(run.history())]
         report = page.render(run.out.name, reason, summary, sections)
         for when, side in decision.sides.items():
             summary[f"shares_{when}"] = dict(zip(card.classes, side.frequencies, strict=True))
         context.summary = run.finish({run.out: context.saved(chosen=chosen)}, report, summary)
+
+    def reviewed(self, context: ModelContext, decision: Decision) -> Decision:
+        """In the light of evidence that the guard does not have."""
+        return decision
+
+    def completed(self, context: ModelContext, decision: Decision, chosen: str) -> Decision:
+        """Once the context holds the chosen model."""
+        return decision
 
 
 def _summary(context: ModelContext) -> dict[str, Any]:

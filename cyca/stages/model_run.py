@@ -5,8 +5,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from cyca.config.registry import Registry
 from cyca.data.dataset import Dataset, ToUnit
+from cyca.data.labels import class_indices
 from cyca.data.layout import Sample
 from cyca.data.transforms import TRANSFORMS
 from cyca.data.unlabelled import Unlabelled
@@ -20,6 +24,7 @@ from cyca.io.files import check_not_input, digest_of_file, run_folder, write_who
 from cyca.models.base import TaskModel
 from cyca.stages.base import Context, Recipe
 from cyca.tasks.training import Training
+from cyca.teachers.consensus import Consensus
 
 FINE_TUNING_EPOCHS, LEAST_FINE_TUNING_STEPS = 40, 100  # longer, and a handful of images is learnt by heart
 type Recipes = dict[str, Recipe[ModelContext]]  # by task
@@ -33,6 +38,9 @@ class ModelContext(Context):
     # What adapting trains on, which may be translated, or have a teacher's labels.
     training_source: Loader
     training_target: Loader
+    lesson: Consensus | None = None  # the teachers', on `target_images`
+    before: Tensor | None = None  # on the same, the logits of the model that came in
+    given: Dataset | None = None  # the same images, under the user's own labels
     head_suffices = False  # fitted in closed form, which steps on the same features would only make worse
 
     def __init__(
@@ -40,11 +48,14 @@ class ModelContext(Context):
     ) -> None:
         super().__init__(request, run)
         self.training, self.unlabelled, self.objective = training, target, training.task.objective
-        self.checkpoint = training.model_for(request, recipe.head_may_do)
+        self.checkpoint = training.model_for(request, recipe.head_may_do, self.targets)
         self.models: dict[str, TaskModel] = {}  # as they were after earlier stages
         self.translate: ToUnit | None = None  # reads a source image through a generator
         self.settings_by_stage: dict[object, Any] = {}
-        self.settings = recipe.main.settings(self)
+        self.recipe = recipe.suited_to(self)
+        if not (self.has_source or any(stage.labels_target for stage in self.recipe.stages)):
+            raise UsageError(f"--recipe {self.general.recipe} needs --src. Without it, choose default or shot.")
+        self.settings = self.recipe.main.settings(self)
 
     @property
     def model(self) -> TaskModel:
@@ -53,6 +64,14 @@ class ModelContext(Context):
     @property
     def targets(self) -> Sequence[Sample]:
         return self.unlabelled.samples if self.unlabelled else ()
+
+    @property
+    def classes(self) -> int:
+        return len(self.checkpoint.card.classes)
+
+    @property
+    def has_source(self) -> bool:
+        return bool(self.training.samples)
 
     @property
     def fine_tunes(self) -> bool:
@@ -64,19 +83,21 @@ class ModelContext(Context):
 
     @functools.cached_property
     def target_images(self) -> Dataset:
-        preprocessing = self.checkpoint.card.preprocessing
-        return Dataset(self.targets, None, preprocessing.to_unit, preprocessing.input_range)
+        card, labelled = self.checkpoint.card, [sample for sample in self.targets if sample.label]
+        labels = torch.full([len(self.targets)], -1)
+        labels[[bool(one.label) for one in self.targets]] = torch.tensor(class_indices(labelled, card.classes)).long()
+        return Dataset(self.targets, labels, card.preprocessing.to_unit, card.preprocessing.input_range)
 
     def describe(self) -> dict[str, Any]:
-        card = self.checkpoint.card
+        card, labelled = self.checkpoint.card, sum(bool(sample.label) for sample in self.targets)
+        counts = {"source_images": len(self.source_images), "target_images": len(self.target_images)}
         return {
             "kind": card.kind,
             "recipe": self.general.recipe,
             "device": str(self.run.ranks.device),
             "network": str(card.architecture),
             "classes": len(card.classes),
-            "source_images": len(self.source_images),
-        } | ({"target_images": len(self.target_images)} if self.targets else {})
+        } | {name: count for name, count in (counts | {"labelled_target_images": labelled}).items() if count}
 
     def details(self) -> dict[str, Any]:
         return {"preprocessing": self.checkpoint.card.preprocessing.model_dump()}
@@ -130,8 +151,8 @@ def run_model_recipe(
     with Run(request, identity | ({"--tgt": target.digest} if target else {})) as run:
         if run.summary is not None:
             return run.summary if run.ranks.is_main else {}
-        recipe = recipes.load(name)[task]
-        return recipe.run(ModelContext(request, run, training, target, recipe))
+        context = ModelContext(request, run, training, target, recipes.load(name)[task])
+        return context.recipe.run(context)
 
 
 def check_request(request: Request) -> None:

@@ -14,6 +14,8 @@ from cyca.tasks.base import Task, task_of
 
 def task_for(layouts: Sequence[Layout], model: ModelSpec) -> Task:
     tasks, kind = [task_of(layout) for layout in layouts], kind_of(model.path, model.arch) if model.ckpt else None
+    if not layouts:
+        return TASKS.load(kind) if kind and kind in TASKS else classification.TASK
     special = [layout for layout, task in zip(layouts, tasks, strict=True) if task is not classification.TASK]
     if special and kind == classification.TASK.name:  # class folders may hold masks too
         _check_is_classifier(model)

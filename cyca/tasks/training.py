@@ -73,8 +73,8 @@ class Training(ABC):
         """The same files for another model, without reading them again."""
         return copy.copy(self)
 
-    def model_for(self, request: Request, head_may_do: bool = False) -> ModelCheckpoint:
-        """Load or make the model, and freeze what the budget cannot train."""
+    def model_for(self, request: Request, head_may_do: bool = False, targets: Sequence[Sample] = ()) -> ModelCheckpoint:
+        """Load or make the model, and freeze what the budget cannot train. With no source, it suits the `targets`."""
         spec, general = request.model, request.general
         torch.manual_seed(seed_of(general.seed, "weights"))
         if spec.ckpt:
@@ -82,7 +82,7 @@ class Training(ABC):
         elif spec.classes or spec.head:
             raise UsageError("--classes and --head describe a --ckpt. Without one, classes are named by --src.")
         else:
-            card = self.new_card(request)
+            card = self.new_card(request, self.samples or targets)
             checkpoint = ModelCheckpoint(build_model(card, request.files.get("weights", general.pretrained)), card)
         self.check_suits(checkpoint.card)
         model = checkpoint.network
@@ -98,7 +98,7 @@ class Training(ABC):
     def load(self, spec: ModelSpec) -> ModelCheckpoint: ...
 
     @abstractmethod
-    def new_card(self, request: Request) -> ModelCard: ...
+    def new_card(self, request: Request, samples: Sequence[Sample]) -> ModelCard: ...
 
     @abstractmethod
     def check_suits(self, card: ModelCard) -> None:

@@ -30,7 +30,7 @@ class ClassificationReferee(Referee):
         captions = [f"{card.classes[int(labels[row])]}, {confidence[row]:.0%}" for row in rows]
         names = [target.images.sample_at(index).relative for index in indices.tolist()]
         images = list(zip(map(inline_image, target.images.take(indices)[0]), captions, names, strict=True))
-        note = "With the chosen model's prediction. These are the first to label."
+        note = "With the chosen model's prediction."
         return [*decision.sections(card.classes), Section("Least certain target images", note, images=images)]
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from cyca.config.options import Shard, refuse_unused
 from cyca.config.profiles import PROFILES
+from cyca.data.dataset import refuse
 from cyca.data.labels import class_indices, labelled_samples
 from cyca.data.layout import Layout, Sample
 from cyca.engine.feature_store import holds_features
@@ -20,6 +21,7 @@ from cyca.inference.predictors import Predictor, TorchPredictor, predictions
 from cyca.models.base import TaskModel
 from cyca.models.checkpoints.foreign_classifiers import recognise_classifier
 from cyca.models.checkpoints.format import ModelCheckpoint, is_whole_export
+from cyca.models.checkpoints.spec import ModelSpec
 from cyca.runtime.distributed import Ranks
 from cyca.tasks.classification import TASK
 from cyca.tasks.classification.loading import load_classifier, load_for_scoring, load_runnable, open_described
@@ -101,6 +103,17 @@ class ClassificationServing(Serving):
             return {"network": str(opened.architecture), "outputs": opened.outputs} | stated
         found = recognise_classifier(self.model)
         return {"network": " or ".join(str(one.architecture) for one in found), "outputs": found[0].classes}
+
+
+def predictor_at(model: ModelSpec, device: torch.device) -> Predictor:
+    """Of any classifier that can be run."""
+    return ClassificationServing(model, torch.device(model.device_for(str(device)))).predictor()
+
+
+def logits_of(predictor: Predictor, samples: Sequence[Sample]) -> Tensor:
+    found = list(predictions(samples, predictor, lambda _, probabilities: probabilities.copy()))
+    refuse([(sample.path, outcome) for sample, outcome in found if isinstance(outcome, CycaError)])
+    return torch.tensor(np.array([outcome for _, outcome in found])).float().clamp(min=1e-9).log()
 
 
 class Classifying(TorchPredictor):

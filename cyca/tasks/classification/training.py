@@ -32,8 +32,10 @@ class ClassificationTraining(Training):
     task, augment_steps = TASK, 600
     most_held_out, most_judged, most_checked = 1000, 3000, 256
 
-    def __init__(self, layouts: Sequence[Layout], ignore: Sequence[str | int]) -> None:
+    def __init__(self, layouts: Sequence[Layout], ignore: Sequence[str | int], classes: Sequence[str] = ()) -> None:
+        """`classes` are those of a new model, where the source does not settle them."""
         super().__init__(layouts, ignore)
+        self.classes = list(classes)
         if ignore:
             raise UsageError("--ignore is for values in masks. To leave out a class of images, use --exclude.")
         self.samples = [sample for layout in layouts for sample in labelled_samples(layout)]
@@ -42,12 +44,12 @@ class ClassificationTraining(Training):
         return [sample.label for sample in self.samples]
 
     def load(self, spec: ModelSpec) -> ModelCheckpoint:
-        return load_classifier(spec, self.samples)
+        return load_classifier(spec, self.samples or None)
 
-    def new_card(self, request: Request) -> ModelCard:
-        if len(classes := class_names(self.samples)) < 2:
+    def new_card(self, request: Request, samples: Sequence[Sample]) -> ModelCard:
+        if len(classes := self.classes or class_names(samples)) < 2:
             raise CycaError(f"--src has the one class {classes[0]!r}. A classifier needs two or more.")
-        native, levels = survey(self.samples)
+        native, levels = survey(samples)
         architecture = architecture_for(request, native)
         size = architecture.provider.input_size(architecture.name, native)
         preprocessing = preprocessing_for(request, architecture, size, levels)
@@ -55,7 +57,7 @@ class ClassificationTraining(Training):
 
     def check_suits(self, card: ModelCard) -> None:
         present = set(class_indices(self.samples, card.classes))
-        if missing := [name for index, name in enumerate(card.classes) if index not in present]:
+        if present and (missing := [name for index, name in enumerate(card.classes) if index not in present]):
             raise CycaError(f"--src has no images of {listed(missing)}, so the model would forget them. Add some.")
 
     def trained_macs(self, model: TaskModel, request: Request, head_may_do: bool) -> float | None:
@@ -68,7 +70,7 @@ class ClassificationTraining(Training):
         return defaults.large if is_large(model) else defaults.small
 
     def dataset(self, card: ModelCard, to_unit: ToUnit | None = None) -> Dataset:
-        labels, preprocessing = torch.tensor(class_indices(self.samples, card.classes)), card.preprocessing
+        labels, preprocessing = torch.tensor(class_indices(self.samples, card.classes)).long(), card.preprocessing
         return Dataset(self.samples, labels, to_unit or preprocessing.to_unit, preprocessing.input_range)
 
     def loader(self, images: Dataset, model: TaskModel, transforms: Collection[str], request: Request) -> Loader:

@@ -58,11 +58,11 @@ class SegmentationTraining(Training):
     def load(self, spec: ModelSpec) -> ModelCheckpoint:
         return load_segmenter(spec, self.samples, self.masks, self.ignore)
 
-    def new_card(self, request: Request) -> ModelCard:
+    def new_card(self, request: Request, samples: Sequence[Sample]) -> ModelCard:
         if len(classes := self.masks.interpret(self.ignore).check().classes) < 2:
             raise CycaError(f"--src: the masks have the one class {classes[0]!r}. A segmenter needs two or more.")
         refuse_unused("a segmenter, which sees the whole image", crop=request.model.crop)
-        frame, levels = survey(self.samples)
+        frame, levels = survey(samples)
         architecture, wanted = architecture_for(request, frame), request.model.preprocessing.get("size")
         size = architecture.provider.window_size(architecture.name, frame, request.profile.window_pixels, wanted)
         return SegmenterCard(

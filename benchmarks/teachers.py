@@ -1,0 +1,147 @@
+"""Accuracy of `cyca adapt` on photos, for each thing that a user may have, and the error of its estimate.
+
+A case is SOURCE:TARGET[:HAVE[:SHAPE[:ARCH]]], such as photo:cartoon:model:skew10 or near:far:both:even:resnet18.
+HAVE is source, model, both, onnx or names, and +5 after it adds five labelled target images of each class.
+SHAPE is even, skew10, skew20, missing (three classes), half, two, few (50 images), unseen (a third is kept from the run
+and scored), strays (a fifth is of no class), meaningless or misleading (descriptions of the classes).
+"""
+
+import argparse
+import json
+import random
+import statistics
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from common import header, row, summary_of
+
+OFFICE = [f"{a}:{b}" for a in ("amazon", "dslr", "webcam") for b in ("amazon", "dslr", "webcam") if a != b]
+HAZARDS = "skew20", "half", "two", "few", "strays", "meaningless", "misleading"
+SUITES = {
+    "office": OFFICE,
+    "office-model": [f"{pair}:model" for pair in OFFICE],
+    "office-resnet": [f"{pair}:both:even:resnet50.tv_in1k" for pair in OFFICE],
+    "pacs": [
+        f"photo:cartoon:{have}:{shape}" for have in ("source", "model") for shape in ("even", "skew10", "missing")
+    ],
+    "safety": [f"photo:cartoon:{have}:{shape}" for have in ("source", "model") for shape in HAZARDS],
+}
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("data", type=Path, help="holds office31/, pacs/ and aerial/, each with DOMAIN/CLASS/")
+parser.add_argument("cases", nargs="+", help=f"cases, or these suites: {', '.join(SUITES)}")
+parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+parser.add_argument("--work", type=Path, help="keep the models and runs here, so that the benchmark can resume")
+args = parser.parse_args()
+
+
+def folder_of(domain: str) -> Path:
+    return next(args.data.resolve().glob(f"*/{domain}"))
+
+
+def shaped(domain: str, shape: str, seed: int) -> tuple[list[Path], list[Path]]:
+    """The images to adapt on, and those to score."""
+    dice, classes = random.Random(seed), sorted(folder_of(domain).iterdir())
+    dice.shuffle(classes)
+    kept = {"missing": len(classes) - 3, "half": -(-len(classes) // 2), "two": 2}.get(shape, len(classes))
+    skew = {"skew10": 10, "skew20": 20}.get(shape, 1)
+    shares = {folder: skew ** (-rank / (len(classes) - 1)) for rank, folder in enumerate(classes[:kept])}
+    paths = [path for folder, share in shares.items() for path in sorted(folder.iterdir()) if dice.random() < share]
+    dice.shuffle(paths)
+    paths = paths[:50] if shape == "few" else paths
+    if shape == "unseen":
+        return paths[len(paths) // 3 :], paths[: len(paths) // 3]
+    others = sorted(folder_of("photo" if domain in ("near", "far") else "far").glob("*/*"))
+    return paths + dice.sample(others, len(paths) // 4 * (shape == "strays")), paths
+
+
+def table(file: Path, paths: list[Path], labelled: bool = True) -> Path:
+    file.write_text("path,label\n" + "".join(f"{path},{path.parent.name * labelled}\n" for path in paths))
+    return file
+
+
+def model_of(source: str, arch: str, form: str) -> Path:
+    """A head on the frozen backbone, as a user would have trained it."""
+    model = work / f"{source}-{arch}.safetensors"
+    (config := work / "head.toml").write_text("trained_gmacs = 0\n")
+    if not model.exists():
+        summary_of(
+            "train",
+            "model",
+            "--src",
+            folder_of(source),
+            "--out",
+            model,
+            "--config",
+            config,
+            *["--arch", arch] * bool(arch),
+        )
+    if not (wanted := model.with_suffix(form)).exists():
+        summary_of("export", "--ckpt", model, "--out", wanted)
+    return wanted
+
+
+def descriptions(file: Path, source: str, shape: str) -> Path:
+    names = sorted(folder.name for folder in folder_of(source).iterdir())
+    texts = {"meaningless": [f"part {7 * n + 100}" for n in range(len(names))], "misleading": names[1:] + names[:1]}
+    file.write_text(
+        "".join(
+            f"{name}: {text.replace('_', ' ')}\n" for name, text in zip(names, texts.get(shape, names), strict=True)
+        )
+    )
+    return file
+
+
+def run(case: str, seed: int) -> dict:
+    source, target, have, shape, arch = [*case.split(":"), *["source", "even", ""][case.count(":") - 1 :]]
+    (have, _, shots), name = have.partition("+"), work / f"{case.replace(':', '-')}-{seed}"
+    if (result := Path(f"{name}.json")).exists():
+        return json.loads(result.read_text())
+    (seen, scored), out = shaped(target, shape, seed), Path(f"{name}.safetensors")
+    before = None if have in ("source", "names") else model_of(source, arch, ".onnx" if have == "onnx" else out.suffix)
+    options = ["--src", folder_of(source)] * (have in ("source", "both")) + ["--ckpt", before] * bool(before)
+    options += ["--classes", descriptions(Path(f"{name}.txt"), source, shape)]
+    if shots:
+        by_class = defaultdict(list)
+        for path in seen:
+            by_class[path.parent].append(path)
+        given = [path for paths in by_class.values() for path in paths[: int(shots)]]
+        options += ["--tgt-labels", table(Path(f"{name}-given.csv"), given)]
+        scored = [path for path in scored if path not in given]
+    unlabelled, test = table(Path(f"{name}-seen.csv"), seen, labelled=False), table(Path(f"{name}-test.csv"), scored)
+    summary = summary_of("adapt", "--tgt", unlabelled, "--out", out, "--seed", seed, *options)
+    first = Path(f"{out}.run/source.safetensors") if have == "source" else before and before.with_suffix(out.suffix)
+    for when, model in {"before": first, "after": out}.items():
+        summary[when] = model and summary_of("eval", "--ckpt", model, "--src", test)["accuracy"]
+    result.write_text(json.dumps(summary))
+    return summary
+
+
+def checks(summary: dict) -> list[tuple[float, bool]]:
+    """Each estimate's error, and whether its interval holds the truth."""
+    ends = [(summary[when], end) for when, end in (("before", "_before"), ("after", "")) if summary[when] is not None]
+    return [
+        (
+            abs(summary[f"estimated_accuracy{end}"] - true),
+            summary[f"estimate_low{end}"] <= true <= summary[f"estimate_high{end}"],
+        )
+        for true, end in ends
+    ]
+
+
+with tempfile.TemporaryDirectory() as temporary:
+    work, found = args.work or Path(temporary), []
+    work.mkdir(parents=True, exist_ok=True)
+    columns = ["case", "before", "estimated", "after", "estimated", "each seed", "model kept", "seconds"]
+    header("Accuracy, %", columns)
+    for case in [case for name in args.cases for case in SUITES.get(name, [name])]:
+        runs = [run(case, seed) for seed in args.seeds]
+        keys = "before", "estimated_accuracy_before", "after", "estimated_accuracy"
+        means = (f"{100 * statistics.mean(one[key] for one in runs):.1f}" if runs[0].get(key) else "" for key in keys)
+        each, kept = " ".join(f"{100 * one['after']:.1f}" for one in runs), sum(r["chosen"] == "source" for r in runs)
+        row(case, *means, each, kept, f"{max(one['seconds'] for one in runs):.0f}")
+        found += [check for one in runs for check in checks(one)]
+    errors, inside = zip(*found, strict=True)
+    print(f"\nThe estimates are off by {100 * statistics.mean(errors):.1f} points on average.", end=" ")
+    print(f"{sum(inside)} of {len(inside)} intervals hold the truth.")

@@ -1,0 +1,159 @@
+"""Stages that label the target, where no source is at hand or where teachers know more than the model does."""
+
+import logging
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from cyca.data.dataset import Dataset, turn_in_class
+from cyca.engine.loaders import Loader
+from cyca.engine.loop import seed_of
+from cyca.engine.method import snapshot
+from cyca.errors import CycaError
+from cyca.methods.distillation import Distillation, teach_head
+from cyca.methods.head_fitting import refit_head
+from cyca.stages.base import DONE, Stage
+from cyca.stages.fit import Adapt
+from cyca.stages.model_run import ModelContext
+from cyca.tasks.classification.naming import texts_for
+from cyca.tasks.classification.serving import logits_of, predictor_at
+from cyca.tasks.classification.training import is_large
+from cyca.teachers import panel
+from cyca.teachers.consensus import OWN, Testimony, consensus, lead_on_labels
+
+log = logging.getLogger(__name__)
+SOURCE_ONE_IN = 3  # of the target's images, in number
+OF_TIME = 0.5  # of --time, for the passes of the teachers and the model
+LEAST_TAUGHT = 32  # images, however short the time
+MOST_STAND_INS, SURER_SHARE = 8000, 0.5
+
+
+def is_taught(context: ModelContext) -> bool:
+    """Teachers know photos. A new model with no source has nobody else."""
+    config = context.request.config
+    if not (context.has_source or context.request.model.ckpt) or context.request.tutor:
+        return True
+    self_trains = config.source or config.method.keys() - Distillation.Settings.model_fields.keys()
+    return is_large(context.model) and not self_trains and not context.run.continues(Adapt.name, "source")
+
+
+def _clean(context: ModelContext, images: Dataset) -> Loader:
+    return context.cached(context.loaders([images], ()))[0]
+
+
+def _first(images: Dataset, most: int, seed: int) -> Tensor:
+    """Some images in their order, with all that have a rare class or one of the user's few labels."""
+    return images.spread(most, torch.Generator().manual_seed(seed_of(seed, "taught"))).sort().values
+
+
+class StandIn(Stage[ModelContext]):
+    """With no --src, take the surer half of each predicted class of the target for a source."""
+
+    name, labels_target = "stand in", True
+
+    def applies(self, context: ModelContext) -> bool:
+        return not context.has_source
+
+    def run(self, context: ModelContext) -> None:
+        target = context.target_images
+        loader = _clean(context, target.part(_first(target, MOST_STAND_INS, context.general.seed)))
+        _, logits, given = (part.cpu() for part in loader.read(context.model, torch.arange(len(loader))))
+        confidence, labels = logits.log_softmax(1).max(1)
+        labels, order = given.where(given >= 0, labels), confidence.masked_fill(given >= 0, 1).argsort(descending=True)
+        surer = order[turn_in_class(labels[order]) < SURER_SHARE * labels.bincount()[labels[order]]]
+        context.source_images = loader.images.part(loader.members[surer]).with_classes(labels[surer])
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class AskTeachers(Stage[ModelContext]):
+    """Have foundation models and the model itself label the target, each with the weight that it earns."""
+
+    name, labels_target = "teachers", True
+
+    def reads(self, context: ModelContext) -> set[str]:
+        texts_for(context.checkpoint.card.classes, context.request.descriptions)
+        return {"teachers", "trained_gmacs", "guard"}
+
+    def run(self, context: ModelContext) -> None:
+        request, model, seed = context.request, context.model, context.general.seed
+        most = context.run.once("taught images", lambda: _affordable(context))
+        source = context.source_images
+        source = source.part(_first(source, max(most // SOURCE_ONE_IN, 2 * context.classes), seed))
+        context.target = _clean(context, context.target_images.part(_first(context.target_images, most, seed)))
+        context.source = _clean(context, source) if context.has_source else context.target
+        context.training_source, context.training_target, context.transforms = context.source, context.target, []
+        if not request.model.ckpt:
+            _begin(context)
+        lesson, context.before, missing = context.run.ranks.on_leader(lambda: _lesson(context))
+        context.lesson, context.summary["teachers"] = lesson, lesson.rounded_weights
+        context.summary |= {"teachers_missing": missing} if missing else {}
+        context.outcomes[self.name], context.models["source"] = DONE, snapshot(model)
+        context.given = context.target.images.part(context.target.members)
+        context.target_images = context.given.with_classes(lesson.labels)
+        if not context.has_source:
+            context.source_images = context.target_images
+            context.source = context.training_source = context.target.with_classes(lesson.labels)
+        elif request.profile.caches_features:  # the rest would each cost a pass through the frozen layers
+            context.source_images = source
+
+
+def _affordable(context: ModelContext) -> int:
+    most, seconds = context.request.profile.taught_images, context.run.seconds_left()
+    if seconds is None:
+        return most
+    each = context.run.schedule.forward_seconds * (1 + 1e9 * panel.GMACS / max(context.model.macs(), 1e9))
+    return min(max(int(OF_TIME * seconds / each / (1 + context.has_source / SOURCE_ONE_IN)), LEAST_TAUGHT), most)
+
+
+def _begin(context: ModelContext) -> None:
+    """A new model's head knows the source, if there is one, and otherwise nothing."""
+    for parameter in context.model.head.parameters():
+        parameter.detach().zero_()
+    if context.has_source and is_large(context.model):
+        torch.manual_seed(seed_of(context.general.seed, "source"))
+        refit_head(context.model, context.source)
+        context.keep("source", name="default")
+
+
+def _lesson(context: ModelContext) -> tuple:
+    """The consensus, the logits of the model that came in, and the teachers that were not at hand."""
+    request, card, loaders = context.request, context.checkpoint.card, [context.source] * context.has_source
+    loaders.append(context.target)
+    samples = [loader.images.sample_at(index) for loader in loaders for index in loader.members.tolist()]
+    labels = [loader.images.classes_of(loader.members) for loader in loaders]
+    texts, device = texts_for(card.classes, request.descriptions), context.run.ranks.device
+    features, cosines, missing = panel.ask(
+        context.general.teachers, samples, texts, card.preprocessing.input_range, device
+    )
+    logits = logits_of(predictor_at(request.tutor, device), samples[-len(context.target) :]) if request.tutor else None
+    if not request.tutor and (request.model.ckpt or context.has_source):
+        readings = [loader.read(context.model, torch.arange(len(loader))) for loader in loaders]
+        features[OWN], logits = torch.cat([one[0] for one in readings]).cpu().nan_to_num(), readings[-1][1].cpu()
+    if not features or (logits is None and cosines is None):
+        remedy = "Connect to the internet for one run, and leave `teachers` out of --config."
+        raise CycaError(f"With no model to train on, this needs the teachers, and they are not at hand. {remedy}")
+    known = labels[0] if context.has_source else labels[0][:0]
+    said = Testimony(context.classes, known, labels[-1], features, cosines, logits)
+    return replace(consensus(said), lead=lead_on_labels(said)), logits, missing
+
+
+class Distil(Adapt):
+    """Train the model's last layers on the teachers' labels."""
+
+    name = "distil"
+
+
+class TeachHead(Stage[ModelContext]):
+    """Fit the head to the teachers' labels."""
+
+    name, on_first_rank = "head", True
+
+    def run(self, context: ModelContext) -> None:
+        head, target, source = context.model.head, context.target, context.source
+        assert context.lesson is not None and isinstance(head, torch.nn.Linear)
+        taught = target.read(context.model, torch.arange(len(target)))[0].cpu(), context.lesson.labels[target.members]
+        torch.manual_seed(seed_of(context.general.seed, self.name))
+        known = source.read(context.model, source.sample(len(target) + 1000))[::2] if context.has_source else taught
+        teach_head(head, taught, (known[0].cpu(), known[1].cpu()))
+        context.outcomes[self.name] = DONE

@@ -1,0 +1,58 @@
+"""`eval --tgt`: a classifier's accuracy on images that have no labels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cyca.config.registry import FOUNDATIONS
+from cyca.data.dataset import Dataset, survey, turn_in_class
+from cyca.data.labels import class_indices
+from cyca.data.layout import Sample
+from cyca.engine.loaders import Loader
+from cyca.models.backbones import SMALL_SIDE
+from cyca.models.checkpoints.spec import ModelSpec
+from cyca.tasks.classification import TASK
+from cyca.tasks.classification.loading import load_classifier
+from cyca.tasks.classification.naming import described, texts_for
+from cyca.tasks.classification.serving import logits_of, predictor_at
+from cyca.teachers import panel
+from cyca.teachers.consensus import OWN, Testimony, consensus
+
+MOST_TARGET, MOST_SOURCE = 1000, 500  # images; the sample's chance is then small beside the estimate's own error
+
+
+def estimate_accuracy(
+    model: ModelSpec, source: Sequence[Sample], target: Sequence[Sample], device: torch.device
+) -> dict[str, Any]:
+    """`target` is in the order of its contents' digests, so its start is a fair sample."""
+    (model, descriptions), target = described(model), target[:MOST_TARGET]
+    predictor = predictor_at(model, device)
+    card = predictor.card
+    labels, texts = torch.tensor(class_indices(source, card.classes)).long(), texts_for(card.classes, descriptions)
+    order = torch.randperm(len(source), generator=torch.Generator().manual_seed(0))
+    chosen = order[turn_in_class(labels[order]).argsort(stable=True)[: max(MOST_SOURCE, 2 * len(texts))]]
+    samples = [*(source[index] for index in chosen.tolist()), *target]
+    names = list(FOUNDATIONS) if max(survey(target)[0]) > SMALL_SIDE else []
+    features, cosines, missing = panel.ask(names, samples, texts, card.preprocessing.input_range, device)
+    if features:
+        logits = logits_of(predictor, target)
+    else:
+        logits = logits_of(predictor, samples)
+        features, logits = (
+            {OWN: logits if model.is_black_box else _features(model, samples, device)},
+            logits[len(chosen) :],
+        )
+    unknown = torch.full([len(target)], -1)
+    lesson = consensus(Testimony(len(texts), labels[chosen], unknown, features, cosines, logits))
+    facts = {"images": len(target), "teachers": lesson.rounded_weights} | (
+        {"teachers_missing": missing} if missing else {}
+    )
+    return lesson.estimate(logits.argmax(1)).named() | facts
+
+
+def _features(spec: ModelSpec, samples: Sequence[Sample], device: torch.device) -> Tensor:
+    model = load_classifier(spec, None).network.on(device)
+    images = Dataset(samples, None, model.preprocessing.to_unit, model.preprocessing.input_range)
+    return Loader(images, model, TASK.objective, ()).read(model, torch.arange(len(images)))[0].cpu().nan_to_num()
