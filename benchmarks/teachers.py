@@ -114,6 +114,8 @@ def run(case: str, seed: int) -> dict:
     first = Path(f"{out}.run/source.safetensors") if have == "source" else before and before.with_suffix(out.suffix)
     for when, model in {"before": first, "after": out}.items():
         summary[when] = model and summary_of("eval", "--ckpt", model, "--src", test)["accuracy"]
+    if shape == "unseen":
+        summary["estimated_accuracy"] = summary.get("estimated_accuracy_unseen", summary["estimated_accuracy"])
     result.write_text(json.dumps(summary))
     return summary
 

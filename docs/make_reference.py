@@ -19,6 +19,7 @@ from cyca.methods.cyclegan import Translation
 from cyca.methods.mada import MadaSettings
 from cyca.methods.mean_teacher import MeanTeacherSettings
 from cyca.methods.self_training import SelfTrainingSettings
+from cyca.methods.shot import ShotSettings
 from cyca.methods.supervised import Supervision
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -29,6 +30,7 @@ SETTINGS = {
     "Every recipe of `adapt`": Alignment,
     "`adapt` with `adda`, `dann`, `confusion` or `cycada`": Adversarial,
     "`adapt` with `default`, for a classifier": SelfTrainingSettings,
+    "`adapt` with `shot`": ShotSettings,
     "`adapt` with `default`, for a segmenter": MeanTeacherSettings,
     "`augment`, and `train model` with `mada`": Ascent,
     "`train model` with `mada`": MadaSettings,

@@ -60,6 +60,8 @@ def test_teachers_mend_the_users_own_network_and_say_how_good_it_is(source):
     assert [name for name in old if not old[name].equal(new[name])] == ["fc.bias", "fc.weight"]
     assert summary["teachers"]["names"] == 1 and ("source_accuracy_after" in summary) == bool(source)
     assert summary["estimated_accuracy_before"] == pytest.approx(before, abs=0.05)
+    further = accuracy("a.safetensors", bars("further", 12, CLASSES, 72, seed=4))
+    assert summary["estimated_accuracy_unseen"] <= summary["estimated_accuracy"] and further > 0.8
     assert summary["estimate_low"] <= after <= summary["estimate_high"]
     confidences = [
         one["confidence"] for one in records(cyca("predict", "--ckpt", "a.safetensors", "--src", "tgt", "--json"))

@@ -18,14 +18,16 @@ from cyca.tasks.training import Training
 
 
 def adapt(
-    src: Sources | None,
-    tgt: PathLike,
-    out: PathLike,
+    src: Sources | None = None,
+    tgt: PathLike | None = None,
+    out: PathLike | None = None,
     *,
     tgt_labels: PathLike | None = None,
     **options: Unpack[TrainingOptions],
 ) -> dict[str, Any]:
-    """Adapt a model, and return the summary that `--json` prints. `src` may be None. `options` are the command's."""
+    """Adapt a model, and return the summary that `--json` prints. `options` are the command's."""
+    if tgt is None or out is None:
+        raise TypeError("adapt() needs tgt and out")
     request, layouts = make_request(out, options, ADAPT_RECIPES), source_layouts(src, options)
     if not (layouts or request.model.ckpt or request.model.classes):
         raise UsageError("Say what the classes are: with labelled images (--src), a model (--ckpt) or --classes.")

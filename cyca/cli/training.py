@@ -144,8 +144,7 @@ def adapt(as_json: bool, **arguments: Any) -> None:
     \b
     Examples:
       cyca adapt --src sim/ --tgt real/ --ckpt model.pth --out adapted.safetensors
-      cyca adapt --ckpt model.onnx --tgt real/ --out adapted.safetensors
-      cyca adapt --classes classes.txt --tgt real/ --out adapted.safetensors
+      cyca adapt --ckpt model.safetensors --tgt real/ --out without-source.safetensors
     """
     _print_summary(cyca.adapt(**arguments), as_json)
 

@@ -1,5 +1,7 @@
 """A student learns the teachers' labels for the target, under strong augmentation, beside the source's own."""
 
+import copy
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -11,6 +13,7 @@ from cyca.models.base import TaskModel
 
 SOURCE_SHARE = 0.25  # of each batch, and of the head's loss
 KEPT_SPREAD = 2.0  # of the old head's logits, which go on counting, so that a class that the target lacks survives
+FOLDS = 4
 GAIN, DECAY, ITERATIONS = 10.0, 1e-4, 100  # of the head's change: its scale, its penalty, and the steps of L-BFGS
 
 
@@ -69,6 +72,19 @@ def teach_head(head: nn.Linear, target: tuple[Tensor, Tensor], source: tuple[Ten
         head.weight.mul_(kept).add_((weight := change[:, :-1] * scale).to(head.weight))
         if head.bias is not None:
             head.bias.mul_(kept).add_((change[:, -1] * GAIN / 4 - weight @ centre).to(head.bias))
+
+
+def cross_validated_logits(
+    head: nn.Linear, target: tuple[Tensor, Tensor], source: tuple[Tensor, Tensor] | None
+) -> Tensor:
+    """For each image of the target, those of a head that was taught without it. `head` stays as it is."""
+    features, labels = target
+    logits, folds = torch.empty(len(labels), head.out_features), torch.arange(len(labels)) % FOLDS
+    for fold in range(FOLDS):
+        rest, twin = (features[folds != fold], labels[folds != fold]), copy.deepcopy(head).cpu()
+        teach_head(twin, rest, source or rest)
+        logits[folds == fold] = twin(features[folds == fold]).detach()
+    return logits
 
 
 @torch.no_grad()

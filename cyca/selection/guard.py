@@ -20,7 +20,7 @@ COLLAPSE = {True: 0.6, False: 0.9}  # of the way to chance on the source, by whe
 ONE_CLASS, SEVERAL_CLASSES = 0.95, 0.8  # the largest class's part of the target
 _WITNESSES = {
     "lead_by_neighbours": "look-alike target images",
-    "lead_by_source": "the labels of {}, carried over to the target",
+    "lead_by_source": "{}'s labels, carried over to the target",
 }
 type Subset = tuple[Loader, Tensor]  # a loader, and positions in it
 

@@ -69,7 +69,7 @@ class Select(Stage[ModelContext]):
         first, models = context.models.pop("source"), context.models | {"adapted": context.model}
         tied = context.settings.trains_on_source and context.training_source is context.source
         most = run.schedule.scored_images or context.training.most_judged
-        known = "the source" if context.has_source else "the images that the model was surest of"
+        known = "the source" if context.has_source else "the stand-in source"
         decisions = judge(referee, first, models, context.source, context.target, most, tied, known)
         approved = [name for name, decision in decisions.items() if decision.improved and context.general.guard]
         best = max(approved, key=lambda name: decisions[name].figures["lead_by_source"], default="adapted")

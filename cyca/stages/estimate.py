@@ -53,13 +53,18 @@ class SelectClassifier(Select):
         figures = decision.figures | estimate.named()
         for when, predictions in zip(("before", "after"), _predictions(context, decision), strict=True):
             figures |= {} if predictions is None else reference.estimate(predictions).named(f"_{when}")
+        reason, accuracy = f"{reason} The result's accuracy on the target is about {estimate}.", estimate.accuracy
+        if context.unseen is not None and chosen == "adapted":
+            unseen = context.unseen[decision.positions]
+            figures["estimated_accuracy_unseen"] = later = round(reference.estimate(unseen.argmax(1)).accuracy, 4)
+            reason += f" On further images it is about {later:.0%}."
+            logits, accuracy = torch.cat([logits, unseen]), (accuracy + later) / 2
         if self.calibrates and chosen == "adapted":
-            calibrate(context.model.head, logits, estimate.accuracy)
+            calibrate(context.model.head, logits, accuracy)
         indices = context.target.members[decision.positions[worth_labelling(reference, given >= 0)]]
         paths = [context.target.images.sample_at(index).path for index in indices.tolist()]
         context.summary["to_label"] = str(write_queries(context.run.folder, paths))
         sides = decision.sides if _can_keep(context) else {"after": side}
-        reason = f"{reason} The result's accuracy on the target is about {estimate}."
         return replace(decision, figures=figures, reason=reason, sides=sides)
 
 

@@ -23,6 +23,7 @@ from cyca.errors import UsageError
 from cyca.io.files import check_not_input, digest_of_file, run_folder, write_whole
 from cyca.models.base import TaskModel
 from cyca.stages.base import Context, Recipe
+from cyca.tasks.classification.naming import texts_for
 from cyca.tasks.training import Training
 from cyca.teachers.consensus import Consensus
 
@@ -41,6 +42,7 @@ class ModelContext(Context):
     lesson: Consensus | None = None  # the teachers', on `target_images`
     before: Tensor | None = None  # on the same, the logits of the model that came in
     given: Dataset | None = None  # the same images, under the user's own labels
+    unseen: Tensor | None = None  # on the same, the logits of heads that did not learn from them
     head_suffices = False  # fitted in closed form, which steps on the same features would only make worse
 
     def __init__(
@@ -49,6 +51,7 @@ class ModelContext(Context):
         super().__init__(request, run)
         self.training, self.unlabelled, self.objective = training, target, training.task.objective
         self.checkpoint = training.model_for(request, recipe.head_may_do, self.targets)
+        self.texts = texts_for(self.checkpoint.card.classes, request.descriptions)  # of the classes
         self.models: dict[str, TaskModel] = {}  # as they were after earlier stages
         self.translate: ToUnit | None = None  # reads a source image through a generator
         self.settings_by_stage: dict[object, Any] = {}

@@ -11,12 +11,11 @@ from cyca.engine.loaders import Loader
 from cyca.engine.loop import seed_of
 from cyca.engine.method import snapshot
 from cyca.errors import CycaError
-from cyca.methods.distillation import Distillation, teach_head
+from cyca.methods.distillation import Distillation, cross_validated_logits, teach_head
 from cyca.methods.head_fitting import refit_head
 from cyca.stages.base import DONE, Stage
 from cyca.stages.fit import Adapt
 from cyca.stages.model_run import ModelContext
-from cyca.tasks.classification.naming import texts_for
 from cyca.tasks.classification.serving import logits_of, predictor_at
 from cyca.tasks.classification.training import is_large
 from cyca.teachers import panel
@@ -72,7 +71,6 @@ class AskTeachers(Stage[ModelContext]):
     name, labels_target = "teachers", True
 
     def reads(self, context: ModelContext) -> set[str]:
-        texts_for(context.checkpoint.card.classes, context.request.descriptions)
         return {"teachers", "trained_gmacs", "guard"}
 
     def run(self, context: ModelContext) -> None:
@@ -102,7 +100,7 @@ def _affordable(context: ModelContext) -> int:
     most, seconds = context.request.profile.taught_images, context.run.seconds_left()
     if seconds is None:
         return most
-    each = context.run.schedule.forward_seconds * (1 + 1e9 * panel.GMACS / max(context.model.macs(), 1e9))
+    each = context.run.schedule.forward_seconds * (1 + 1e9 * panel.GMACS / context.model.macs())
     return min(max(int(OF_TIME * seconds / each / (1 + context.has_source / SOURCE_ONE_IN)), LEAST_TAUGHT), most)
 
 
@@ -122,17 +120,19 @@ def _lesson(context: ModelContext) -> tuple:
     loaders.append(context.target)
     samples = [loader.images.sample_at(index) for loader in loaders for index in loader.members.tolist()]
     labels = [loader.images.classes_of(loader.members) for loader in loaders]
-    texts, device = texts_for(card.classes, request.descriptions), context.run.ranks.device
-    features, cosines, missing = panel.ask(
-        context.general.teachers, samples, texts, card.preprocessing.input_range, device
-    )
-    logits = logits_of(predictor_at(request.tutor, device), samples[-len(context.target) :]) if request.tutor else None
-    if not request.tutor and (request.model.ckpt or context.has_source):
+    device, levels, logits = context.run.ranks.device, card.preprocessing.input_range, None
+    features, cosines, missing = panel.ask(context.general.teachers, samples, context.texts, levels, device)
+    if request.tutor:
+        logits = logits_of(
+            predictor_at(request.tutor, device), samples[-len(context.target) :] if features else samples
+        )
+        features, logits = features or {OWN: logits}, logits[-len(context.target) :]
+    elif request.model.ckpt or context.has_source:
         readings = [loader.read(context.model, torch.arange(len(loader))) for loader in loaders]
         features[OWN], logits = torch.cat([one[0] for one in readings]).cpu().nan_to_num(), readings[-1][1].cpu()
-    if not features or (logits is None and cosines is None):
+    if logits is None and cosines is None:
         remedy = "Connect to the internet for one run, and leave `teachers` out of --config."
-        raise CycaError(f"With no model to train on, this needs the teachers, and they are not at hand. {remedy}")
+        raise CycaError(f"With --classes alone, this needs the teachers, and CLIP is not at hand. {remedy}")
     known = labels[0] if context.has_source else labels[0][:0]
     said = Testimony(context.classes, known, labels[-1], features, cosines, logits)
     return replace(consensus(said), lead=lead_on_labels(said)), logits, missing
@@ -155,5 +155,8 @@ class TeachHead(Stage[ModelContext]):
         taught = target.read(context.model, torch.arange(len(target)))[0].cpu(), context.lesson.labels[target.members]
         torch.manual_seed(seed_of(context.general.seed, self.name))
         known = source.read(context.model, source.sample(len(target) + 1000))[::2] if context.has_source else taught
-        teach_head(head, taught, (known[0].cpu(), known[1].cpu()))
+        known = known[0].cpu(), known[1].cpu()
+        if context.training.has_linear_head_alone(context.model) and len(target) >= LEAST_TAUGHT:
+            context.unseen = cross_validated_logits(head, taught, known if context.has_source else None)
+        teach_head(head, taught, known)
         context.outcomes[self.name] = DONE
