@@ -88,9 +88,11 @@ def cross_validated_logits(
 
 
 @torch.no_grad()
-def calibrate(head: nn.Module, logits: Tensor, accuracy: float) -> None:
-    """Scale a head so that its mean confidence is the accuracy (Guo et al., 2017). No prediction changes."""
+def calibrate(head: nn.Module, logits: Tensor, accuracy: float) -> float:
+    """Scale a head so that its mean confidence is the accuracy (Guo et al., 2017). Returns the factor."""
     factors = torch.logspace(-2, 1, 121)
     confidences = torch.stack([(factor * logits).softmax(1).amax(1).mean() for factor in factors])
+    factor = float(factors[(confidences - accuracy).abs().argmin()])
     for parameter in head.parameters():
-        parameter.mul_(float(factors[(confidences - accuracy).abs().argmin()]))
+        parameter.mul_(factor)
+    return factor

@@ -66,7 +66,7 @@ class Reference:
             accuracy(max(WORST_CASE * sum(rates) / len(rates), error, 0 if self.is_independent else UNCHECKED)) - chance
         )
         high = accuracy(BEST_CASE * error) + (1 - agreement) * error + chance
-        return Estimate(likely, max(low, 0), min(high, 1))
+        return Estimate(likely, max(low, 0.0), min(high, 1.0))
 
 
 def _differing(one: Tensor, other: Tensor) -> float:

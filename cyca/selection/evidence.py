@@ -53,7 +53,8 @@ class Decision:
         note = "Their frequencies on the target. Compare them with what you know of your data."
         columns = {title: side.frequencies for title, side in sides.items()}
         panels = {title: (side.source_features, side.target_features) for title, side in sides.items()}
-        maps = [features_chart(panels)] if self.has_source else []
+        first, last = (list(panels.values())[end][1] for end in (0, -1))
+        maps = [features_chart(panels)] if self.has_source and not first.equal(last) else []  # a head moves nothing
         return [Section("Predicted classes", note, rows=classes, columns=columns), *maps]
 
 

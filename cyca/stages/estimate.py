@@ -53,14 +53,15 @@ class SelectClassifier(Select):
         figures = decision.figures | estimate.named()
         for when, predictions in zip(("before", "after"), _predictions(context, decision), strict=True):
             figures |= {} if predictions is None else reference.estimate(predictions).named(f"_{when}")
-        reason, accuracy = f"{reason} The result's accuracy on the target is about {estimate}.", estimate.accuracy
+        reason, accuracy = f"{reason} The result's accuracy on --tgt is about {estimate}.", estimate.accuracy
         if context.unseen is not None and chosen == "adapted":
             unseen = context.unseen[decision.positions]
             figures["estimated_accuracy_unseen"] = later = round(reference.estimate(unseen.argmax(1)).accuracy, 4)
             reason += f" On further images it is about {later:.0%}."
             logits, accuracy = torch.cat([logits, unseen]), (accuracy + later) / 2
         if self.calibrates and chosen == "adapted":
-            calibrate(context.model.head, logits, accuracy)
+            scaled = calibrate(context.model.head, logits, accuracy) * logits[: len(given)]
+            decision.sides["after"] = side = replace(side, probabilities=scaled.softmax(1))
         indices = context.target.members[decision.positions[worth_labelling(reference, given >= 0)]]
         paths = [context.target.images.sample_at(index).path for index in indices.tolist()]
         context.summary["to_label"] = str(write_queries(context.run.folder, paths))
@@ -98,7 +99,7 @@ def _by_teachers(context: ModelContext, decision: Decision, lesson: Reference) -
     if before is None:
         return replace(decision, improved=True, reason=learnt, figures={})
     old, changed = lesson.estimate(before).accuracy, (before != after).float().mean().item()
-    reason = f"Adapting changed {changed:.1%} of the predictions, and the estimate from {old:.1%} to {new:.1%}."
+    reason = f"Adapting changed {changed:.1%} of the predictions. The estimate went from {old:.1%} to {new:.1%}."
     figures = {k: v for k, v in decision.figures.items() if k.startswith("source_")} | {"answers_changed": changed}
     if _can_keep(context):
         if context.lesson.rests_on_model and context.lesson.lead <= 0:
