@@ -23,7 +23,7 @@ def checked_on_labels(cosines: Tensor, known: Tensor, labels: Tensor) -> tuple[T
     balanced = members / members.sum(0).clamp(min=1)
     bias = (balanced.T @ known).sum(0) / len(labels.unique())
     logits, trust = _believed(logits - bias, known - bias, members)
-    # A name also speaks for the classes that it is mistaken for, so one that is unknown to the teacher is not voted down.
+    # A name also speaks for the classes that it is mistaken for, so one that CLIP does not know is not voted down.
     stands_for = (known - bias).softmax(1).T @ balanced + TINY * torch.eye(len(bias))
     return trust * centred((logits.softmax(1) @ F.normalize(stands_for, 1) + TINY).log()) * logits.any(1, True), trust
 
