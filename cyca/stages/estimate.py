@@ -15,6 +15,7 @@ from cyca.stages.model_run import ModelContext
 from cyca.teachers.consensus import OWN, Testimony, consensus
 
 TOLERANCE = 0.01  # of accuracy, that a student may lose to a model which cannot be handed back
+LEAST_GAIN = 0.25  # of the predictions that changed; with less, the teachers' labels are too doubtful
 UNAIDED = (
     "No teacher adds to what the model knows of these images, so there is no evidence that adapting helped. Add --src, "
     "more labels with --tgt-labels, or descriptions of the classes with --classes."
@@ -107,7 +108,7 @@ def _by_teachers(context: ModelContext, decision: Decision, lesson: Reference) -
                 return replace(decision, improved=False, reason=UNAIDED, figures=figures)
             if not decision.improved:
                 return decision
-        return replace(decision, improved=new > old, reason=reason, figures=figures)
+        return replace(decision, improved=new - old > LEAST_GAIN * changed, reason=reason, figures=figures)
     if new < old - TOLERANCE and context.general.guard:
         raise CycaError(
             f"The student is worse than --ckpt, so it is not written. {reason} Go on using that model, or run the "

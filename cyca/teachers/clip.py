@@ -14,7 +14,7 @@ from cyca.models.base import Preprocessing, TaskModel
 from cyca.teachers.foundation import SIZE, Foundation
 
 TEMPLATES = "a photo of a {}.", "a picture of {}.", "an image showing a {}.", "a drawing of a {}.", "{}"
-TEXTS_PER_PASS = 64
+TEXTS_PER_PASS, MOST_TEXTS = 64, 500  # with many classes, fewer templates are used
 
 
 class _ImageTower(TaskModel):
@@ -45,13 +45,17 @@ class Clip(Foundation):
 
     @torch.no_grad()
     def text_features(self, texts: Sequence[str]) -> Tensor:
-        tokens = self._tokenise([template.format(text) for text in texts for template in TEMPLATES])
-        # No token sees those after it, so the padding can go, and with it most of the work.
-        both, length = self._both, int(tokens.argmax(1).max()) + 1  # the end mark is the highest token
+        templates = TEMPLATES[: max(MOST_TEXTS // len(texts), 1)]
+        tokens = self._tokenise([template.format(text) for text in texts for template in templates])
+        order = tokens.argmax(1).argsort(stable=True)  # by length, since the end mark is the highest token
+        rows = torch.cat([self._read(chunk) for chunk in tokens[order].split(TEXTS_PER_PASS)])[order.argsort()]
+        return F.normalize(rows.unflatten(0, (len(texts), -1)).mean(1))
+
+    def _read(self, tokens: Tensor) -> Tensor:
+        """No token sees those after it, so the padding can go, and with it most of the work."""
+        both, length = self._both, int(tokens.argmax(1).max()) + 1
         shortened = {
             "positional_embedding": both.positional_embedding[:length],
             "attn_mask": both.attn_mask[:length, :length],
         }
-        chunks = tokens[:, :length].split(TEXTS_PER_PASS)
-        rows = [functional_call(both, shortened, kwargs={"text": chunk})[1] for chunk in chunks]
-        return F.normalize(torch.cat(rows).unflatten(0, (len(texts), -1)).mean(1))
+        return functional_call(both, shortened, kwargs={"text": tokens[:, :length]})[1]
