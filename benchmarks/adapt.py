@@ -1,6 +1,6 @@
-"""Accuracy of `cyca adapt`, through the command line, with target labels removed.
+"""Accuracy of `cyca adapt` on digits, through the command line, with target labels removed.
 
-A case is SOURCE:TARGET[:SHAPE[:RECIPE[:ARCH]]], such as svhn:mnist:skew or amazon:webcam:even:default:resnet50.tv_in1k.
+A case is SOURCE:TARGET[:SHAPE[:RECIPE[:ARCH]]], such as svhn:mnist:skew or mnist:usps:even:adda:lenet.
 A shape is even, skew (20:1), half (of the classes), two (classes) or few (50 images).
 """
 
@@ -18,18 +18,15 @@ from common import digit_folders, header, row, summary_of
 import cyca
 
 DIGITS = ["mnist:usps", "usps:mnist", "svhn:mnist", "mnist:mnist_m"]
-OFFICE = [f"{a}:{b}" for a in ("amazon", "dslr", "webcam") for b in ("amazon", "dslr", "webcam") if a != b]
 SUITES = {
     "digits": DIGITS,
     "skew": [f"{pair}:skew" for pair in DIGITS],
     "safety": [f"{pair}:{shape}" for pair in DIGITS for shape in ("half", "two", "few")] + ["usps:usps", "svhn:svhn"],
     "adda": ["mnist:usps:even:adda:lenet", "usps:mnist:even:adda:lenet", "svhn:mnist:even:adda:dtn"],
-    "office": OFFICE,
-    "office-resnet": [f"{pair}:even:default:resnet50.tv_in1k" for pair in OFFICE],
 }
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-parser.add_argument("data", type=Path, help="holds digits/NAME_{train,test}.npz and office31/DOMAIN/CLASS/")
+parser.add_argument("data", type=Path, help="holds digits/NAME_{train,test}.npz")
 parser.add_argument("cases", nargs="+", help=f"cases, or these suites: {', '.join(SUITES)}")
 parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
 parser.add_argument("--jobs", type=int, default=1, help="runs at once; times only mean something at 1")
@@ -40,8 +37,6 @@ args = parser.parse_args()
 
 @functools.cache
 def class_folders(name: str, split: str) -> Path:
-    if (args.data / "office31" / name).is_dir():  # it has no split: the literature adapts and scores on all of it
-        return args.data / "office31" / name
     return digit_folders(args.data, name, split, work)
 
 

@@ -76,7 +76,10 @@ def test_target_labels_change_nothing(signs):
     assert not same_weights("a.safetensors", signs / "m.safetensors")
 
 
-@pytest.mark.parametrize(("differ", "destroying"), [("colour", {"texture", "backdrop"}), ("side", {"flip"})])
+@pytest.mark.parametrize(
+    ("differ", "destroying"),
+    [("colour", {"texture", "backdrop"}), pytest.param("side", {"flip"}, marks=pytest.mark.slow)],
+)
 def test_augmentations_that_destroy_the_classes_are_left_out(differ, destroying):
     random = np.random.default_rng(0)
     for index in range(120):

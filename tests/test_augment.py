@@ -62,7 +62,9 @@ def loss_of(model, path):
     return -checkpoint.network(x).log_softmax(1)[0, checkpoint.card.classes.index(Path(path).parent.name)].item()
 
 
-@pytest.mark.parametrize(("recipe", "config"), [("default", TONED), ("mada", "autoencoder_steps = 60")])
+@pytest.mark.parametrize(
+    ("recipe", "config"), [("default", TONED), pytest.param("mada", "autoencoder_steps = 60", marks=pytest.mark.slow)]
+)
 def test_samples_are_seeded_distinct_and_listed_in_the_manifest(model, recipe, config):
     bars("src", 16)
     before, options = snapshot("src"), {"config": config + "\nmixed_precision = false"}

@@ -74,8 +74,14 @@ def on(kind, command, status=0, **options):
     return job
 
 
-@pytest.mark.parametrize("kind", ["cuda", "mps"])
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        pytest.param(name, kind, marks=[pytest.mark.slow] * ((name, kind) == ("augment mada", "cuda")))
+        for name in COMMANDS
+        for kind in ("cuda", "mps")
+    ],
+)
 def test_every_command_runs_on_the_gpu_and_names_it(name, kind):
     if "r.pth" in COMMANDS[name]:
         torch.save(timm.create_model("resnet18").state_dict(), "r.pth")
