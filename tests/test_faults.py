@@ -160,8 +160,6 @@ def close_pipe():
 
 
 def test_closed_pipe(command):
-    if command.startswith("adapt"):  # twelve steps of Muon change no prediction, which is worth a warning
-        write("adapt.toml", f"muon = 0\n{Path('adapt.toml').read_text()}\nmuon = 0")
     job = Job(f"{command} --quiet", close_pipe)
     assert job.wait() == 1 and job.stderr == ""
 

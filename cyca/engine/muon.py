@@ -1,7 +1,6 @@
 """Muon (Jordan et al., 2024): a hidden layer steps along its momentum with all singular values made alike.
 
-A network that learns from nothing then needs about a third of the images. PyTorch's own form takes no convolutions,
-works in bfloat16, and cannot skip a step without the host.
+PyTorch's own form takes no convolutions, works in bfloat16, and cannot skip a step without the host.
 """
 
 from typing import Any

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cyca.config.schema import Fraction, Optimisation, Positive, Weight, setting
+from cyca.config.schema import Fraction, Optimisation, Positive, setting
 from cyca.engine.loaders import Loader
 from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam, model_groups
 from cyca.methods.ascent import Ascent, ascend
@@ -13,8 +13,6 @@ from cyca.models.base import TaskModel
 class Supervision(Optimisation, frozen=True):
     ascent_share: Fraction = setting(0.0, "The fraction of each batch that takes one step of M-ADA's ascent.")
     ascent_levels: Positive = setting(2.0, "The size of that step, in levels of 255.")
-
-    muon: Weight = setting(0.0, "The rate of Muon on hidden layers, as a multiple of AdamW's. 0 is AdamW alone.")
 
     def unused(self) -> set[str]:
         return set() if self.ascent_share else {"ascent_levels"}
@@ -29,11 +27,7 @@ class Supervised(Method):
         self.fetches_ahead = source.keeps_gpu_waiting
         self.ema = Ema(model, settings.average_decay)
         self.optimisers = [
-            adam(
-                model_groups(model, settings.learning_rate, settings.encoder_share),
-                settings.weight_decay,
-                muon=settings.muon,
-            )
+            adam(model_groups(model, settings.learning_rate, settings.encoder_share), settings.weight_decay)
         ]
 
     def prepare(self, step: int, progress: float) -> None:

@@ -33,9 +33,8 @@ TRAIN: Recipes = {
     "segmenter": training(Train(Supervised, SEGMENTER, augments=True, least_epochs=SEGMENTER_EPOCHS)),
 }
 
-_MUON = {"muon": 0.6, "weight_decay": 0.3}
 _SELF_TRAINING = Defaults(
-    _MUON | {"steps": 2100, "batch_size": 32},
+    {"steps": 2100},
     FINE_TUNING | {"steps": 200, "fitted_teacher": True, "confidence": 0.7, "source_first": 0},
 )
 _MEAN_TEACHER = for_segmenter(
@@ -60,13 +59,14 @@ _TAUGHT = Recipe(
     SelectClassifier(calibrates=True),
 )
 _WITHOUT_SOURCE = {"source_fades": True, "alignment": 0, "source_first": 0}
+_MUON = {"muon": 0.6, "weight_decay": 0.3, "batch_size": 32}
 _SOURCE_FREE = Recipe(
     StandIn(),
     _PREPARE,
     KeepSourceModel("default"),
     Adapt(
         SelfTraining,
-        Defaults(_SELF_TRAINING.small | _WITHOUT_SOURCE, _SELF_TRAINING.large | _WITHOUT_SOURCE),
+        Defaults(_SELF_TRAINING.small | _WITHOUT_SOURCE | _MUON, _SELF_TRAINING.large | _WITHOUT_SOURCE),
         augments=True,
     ),
     SelectClassifier(calibrates=True),
@@ -74,7 +74,7 @@ _SOURCE_FREE = Recipe(
 ADAPT: Recipes = {
     "classifier": Recipe(
         _PREPARE,
-        TrainSourceModel(Supervised, Defaults(FROM_NOTHING | _MUON | {"batch_size": 64}, FINE_TUNING), augments=True),
+        TrainSourceModel(Supervised, Defaults(FROM_NOTHING, FINE_TUNING), augments=True),
         KeepSourceModel("default"),
         Adapt(
             SelfTraining,
