@@ -147,9 +147,13 @@ class Dataset:
         return other
 
     def spread(self, count: int, random: torch.Generator | None = None) -> Tensor:
-        """Up to `count` random images, taken from the classes in turn, so that rare ones are all there."""
-        order = torch.randperm(len(self), generator=random)
-        return order[turn_in_class(self.classes_of(order)).argsort(stable=True)[:count]]
+        return spread_over_classes(self.labels[self._rows], count, random)
+
+
+def spread_over_classes(labels: Tensor, count: int, random: torch.Generator | None = None) -> Tensor:
+    """Up to `count` random positions, taken from the classes in turn, so that rare ones are all there."""
+    order = torch.randperm(len(labels), generator=random)
+    return order[turn_in_class(labels[order]).argsort(stable=True)[:count]]
 
 
 def as_stored(x: Tensor, levels: tuple[int, int] | None) -> Tensor:

@@ -1,6 +1,5 @@
 """Stages that label the target, where no source is at hand or where teachers know more than the model does."""
 
-import logging
 from dataclasses import dataclass, replace
 
 import torch
@@ -21,7 +20,6 @@ from cyca.tasks.classification.training import is_large
 from cyca.teachers import panel
 from cyca.teachers.consensus import OWN, Testimony, consensus, lead_on_labels
 
-log = logging.getLogger(__name__)
 SOURCE_ONE_IN = 3  # of the target's images, in number
 OF_TIME = 0.5  # of --time, for the passes of the teachers and the model
 LEAST_TAUGHT = 32  # images, however short the time

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cyca.config.registry import FOUNDATIONS
-from cyca.data.dataset import Dataset, survey, turn_in_class
+from cyca.data.dataset import Dataset, spread_over_classes, survey
 from cyca.data.labels import class_indices
 from cyca.data.layout import Sample
 from cyca.engine.loaders import Loader
@@ -31,8 +31,7 @@ def estimate_accuracy(
     predictor = predictor_at(model, device)
     card = predictor.card
     labels, texts = torch.tensor(class_indices(source, card.classes)).long(), texts_for(card.classes, descriptions)
-    order = torch.randperm(len(source), generator=torch.Generator().manual_seed(0))
-    chosen = order[turn_in_class(labels[order]).argsort(stable=True)[: max(MOST_SOURCE, 2 * len(texts))]]
+    chosen = spread_over_classes(labels, max(MOST_SOURCE, 2 * len(texts)), torch.Generator().manual_seed(0))
     samples = [*(source[index] for index in chosen.tolist()), *target]
     names = list(FOUNDATIONS) if max(survey(target)[0]) > SMALL_SIDE else []
     features, cosines, missing = panel.ask(names, samples, texts, card.preprocessing.input_range, device)
