@@ -31,6 +31,7 @@ parser.add_argument("cases", nargs="+", help=f"cases, or these suites: {', '.joi
 parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
 parser.add_argument("--jobs", type=int, default=1, help="runs at once; times only mean something at 1")
 parser.add_argument("--work", type=Path, help="keep the folders and runs here, so that the benchmark can resume")
+parser.add_argument("--without-source", action="store_true", help="adapt what `train model` made of the source")
 parser.add_argument("--more", default="", help="further options for adapt")
 args = parser.parse_args()
 
@@ -66,21 +67,18 @@ def target_lists(name: str, shape: str, seed: int) -> tuple[Path, Path]:
     return lists[0], lists[1]
 
 
+def model_of(source: str) -> Path:
+    if not (model := work / f"{source}.safetensors").exists():
+        summary_of("train", "model", "--src", class_folders(source, "train"), "--out", model)
+    return model
+
+
 def prepare(case: str, seed: int) -> tuple[list[object], Path, Path]:
     source, target, shape, recipe, arch = [*case.split(":"), *["even", "default", ""][case.count(":") - 1 :]]
     unlabelled, test = target_lists(target, shape, seed)
-    out = work / f"{case.replace(':', '-')}-{seed}.safetensors"
-    command = [
-        "adapt",
-        "--src",
-        class_folders(source, "train"),
-        "--tgt",
-        unlabelled,
-        "--recipe",
-        recipe,
-        "--seed",
-        seed,
-    ]
+    out = work / f"{case.replace(':', '-')}{'-alone' * args.without_source}-{seed}.safetensors"
+    given = ["--ckpt", model_of(source)] if args.without_source else ["--src", class_folders(source, "train")]
+    command = ["adapt", *given, "--tgt", unlabelled, "--recipe", recipe, "--seed", seed]
     return [*command, "--out", out, *["--arch", arch] * bool(arch), *args.more.split()], out, test
 
 
@@ -88,7 +86,8 @@ def run(command: list[object], out: Path, test: Path) -> dict:
     result = out.with_suffix(".json")
     if not result.exists():
         summary = summary_of(*command)
-        for name, ckpt in ("before", f"{out}.run/source.safetensors"), ("after", out):
+        first = command[2] if args.without_source else f"{out}.run/source.safetensors"
+        for name, ckpt in ("before", first), ("after", out):
             summary[name] = 100 * cyca.evaluate(ckpt, test)["accuracy"]
         result.write_text(json.dumps(summary))
     return json.loads(result.read_text())

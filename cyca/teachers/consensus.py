@@ -15,15 +15,19 @@ from cyca.methods.head_fitting import FULL_SAY, MOST_NEIGHBOURS, nearest_mean, t
 from cyca.selection.estimate import Reference
 from cyca.selection.neighbours import mutual_neighbours, smoothed
 from cyca.teachers.names import centred, checked_on_labels, checked_on_model
+from cyca.teachers.objections import upheld
 
-ROUNDS, WEIGHING_ROUNDS = 20, (2, 5)
+ROUNDS, WEIGHING_ROUNDS = 16, (2, 5)
 CLUSTERING_ROUNDS = 3
 AXES = 128  # principal components of each network's features
 LEAST_WEIGHT = 0.25  # of the best network's; a worse one would only add noise
 OWN, OWN_SAY = "model", 0.2  # with no source, the labels begin as the model's, and its features flatter those
-SHIFT = 0.7  # of the gap between the domains' means that is closed. The rest may be due to the classes' frequencies.
+SHIFT = 0.85  # of the gap between the domains' means that is closed. The rest may be due to the classes' frequencies.
 FIRST_SAY, MODEL_SAY = 1.2, 12.0  # the spread of the model's logits: at first, and once it has proved reliable
-NAMES_FADE = 0.7  # of their say, as the head takes over
+AGREEING_SAY = 0.75  # its least reliability, where all of its predictions agree with the labels
+NAMES_FADE = 0.3  # of their say, as the head takes over
+BACKING = 0.4  # the power of the first opinions, in how much a label counts
+UPHELD = 0.6  # of the vote, for a prediction that stands against the teachers
 LABELLED_SHARE = 0.3  # of the target's say, at most, for the images that the user has labelled
 LEAST_LABELS = 2  # of each class, to check the names on
 
@@ -63,22 +67,32 @@ def consensus(said: Testimony) -> Consensus:
     opinions = names + FIRST_SAY * model
     votes = _settled(opinions, given)
     space.weigh(votes.argmax(1), space.clusterings(votes))
-    fitted = first = space.fit(given.clamp(min=0), (given >= 0).float()) if known or _covers(said) else opinions
+    checked = known > 0 or _covers(said)
+    fitted = first = space.fit(given.clamp(min=0), (given >= 0).float()) if checked else opinions
+    # Images of no class look alike, so they would take a class over if what was first said of them did not count.
+    backing = smoothed(votes, *space.graph, 2) ** (0 if checked else BACKING)
     for done in range(1, ROUNDS + 1):
         votes = smoothed(_settled(fitted + opinions, given), *space.graph, 2)
+        votes *= backing.gather(1, votes.argmax(1, keepdim=True))
         labels, sureness = trusted(votes, *space.graph, min(done / (ROUNDS - 1), 1))
         labels = given.where(given >= 0, labels)
         if done in WEIGHING_ROUNDS:
             space.weigh(labels)
-        reliability = space.reliability(model.argmax(1), labels)
-        opinions = (1 - NAMES_FADE * done / ROUNDS) * names + MODEL_SAY * reliability * model
+        reliability = space.reliability(model.argmax(1), labels, 0 if checked else AGREEING_SAY)
+        opinions = (1 - NAMES_FADE * done / ROUNDS) * names + MODEL_SAY / (1 + trust) * reliability * model
         fitted = space.fit(labels, _favouring(sureness, given >= 0))
     weights = dict(zip(said.features, space.weights.tolist(), strict=True))
     weights |= {"names": trust} if said.cosines is not None else {}
     weights |= {"predictions": min(reliability, 1.0)} if said.logits is not None else {}
     witnesses = [first.argmax(1), *([names.argmax(1)] if trust == 1 else [])]
     is_independent = trust == 1 or _covers(said) or (known > 0 and weights.get(OWN, 0) < 0.5)
-    return Consensus(_settled(fitted + opinions, given), space.x[known:], witnesses, is_independent, weights)
+    votes = _settled(fitted + opinions, given)
+    if said.logits is not None:
+        labels = votes.argmax(1)
+        named = names.any(1) & (names.argmax(1) == labels)
+        stands = upheld(model.argmax(1), labels, named, space.x[known:], said.classes, checked) & (given < 0)
+        votes = torch.lerp(votes, F.one_hot(model.argmax(1), said.classes).float(), UPHELD * stands[:, None])
+    return Consensus(votes, space.x[known:], witnesses, is_independent, weights)
 
 
 def lead_on_labels(said: Testimony) -> int:
@@ -119,6 +133,14 @@ def _favouring(weights: Tensor, labelled: Tensor) -> Tensor:
     return torch.where(labelled, (LABELLED_SHARE / labelled.sum().clamp(min=1)).clamp(most, 4 * most), weights)
 
 
+def principal_components(x: Tensor, count: int) -> Tensor:
+    """Of centred rows, through whichever of the two scatter matrices is the smaller."""
+    if len(x) > x.shape[1]:
+        return x @ torch.linalg.eigh(x.T @ x)[1][:, -count:]
+    variances, axes = torch.linalg.eigh(x @ x.T)
+    return (axes * variances.clamp(min=0).sqrt())[:, -count:]
+
+
 class _Space:
     """The networks' features side by side, each scaled by how well it gathers the classes."""
 
@@ -139,7 +161,7 @@ class _Space:
         domains = [domain for domain in features.tensor_split([self.known]) if len(domain)]
         x = F.normalize(features - sum(domain.mean(0) for domain in domains) / len(domains))
         x = x - x.mean(0)
-        x = x @ torch.linalg.svd(x, full_matrices=False).Vh[: max(AXES, 2 * self.classes)].T
+        x = principal_components(x, max(AXES, 2 * self.classes))
         return x / (x.square().sum(1).mean().sqrt() + 1e-12)
 
     def clusterings(self, probabilities: Tensor) -> list[Tensor]:
@@ -173,10 +195,11 @@ class _Space:
         x[: self.known] += SHIFT * (x[self.known :].mean(0) - self.balanced @ x[: self.known])
         self.x, self.graph = x, mutual_neighbours(x[self.known :], self.neighbours)
 
-    def reliability(self, own: Tensor, labels: Tensor) -> float:
+    def reliability(self, own: Tensor, labels: Tensor, least: float) -> float:
         """About 1 for a model whose predictions agree with the labels, and keep look-alikes together as well."""
         ours, theirs = (self._disorder([one] * len(self.parts)) @ self.weights for one in (labels, own))
-        return float((ours / theirs).clamp(max=1.3) ** 3 * (own == labels).float().mean() ** 2)
+        agreement = float((own == labels).float().mean())
+        return max(float((ours / theirs).clamp(max=1.3)) ** 3 * agreement**2, least * agreement**4)
 
     def fit(self, labels: Tensor, weights: Tensor) -> Tensor:
         """The target's logits, from a head that is fitted on the source and on the target under these labels."""
