@@ -16,16 +16,20 @@ from pathlib import Path
 
 from common import header, row, summary_of
 
+import cyca
+
 OFFICE = [f"{a}:{b}" for a in ("amazon", "dslr", "webcam") for b in ("amazon", "dslr", "webcam") if a != b]
 HAZARDS = "skew20", "half", "two", "few", "strays", "meaningless", "misleading"
+UNSEEN = "source:unseen", "model:unseen", "both:unseen:resnet50.tv_in1k"
 SUITES = {
     "office": OFFICE,
     "office-model": [f"{pair}:model" for pair in OFFICE],
     "office-resnet": [f"{pair}:both:even:resnet50.tv_in1k" for pair in OFFICE],
+    "office-unseen": [f"{pair}:{have}" for have in UNSEEN for pair in OFFICE],
     "pacs": [
         f"photo:cartoon:{have}:{shape}" for have in ("source", "model") for shape in ("even", "skew10", "missing")
     ],
-    "safety": [f"photo:cartoon:{have}:{shape}" for have in ("source", "model") for shape in HAZARDS],
+    "safety": [f"photo:cartoon:{have}:{shape}" for have in ("source", "model", "onnx") for shape in HAZARDS],
 }
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -113,7 +117,7 @@ def run(case: str, seed: int) -> dict:
     summary = summary_of("adapt", "--tgt", unlabelled, "--out", out, "--seed", seed, *options)
     first = Path(f"{out}.run/source.safetensors") if have == "source" else before and before.with_suffix(out.suffix)
     for when, model in {"before": first, "after": out}.items():
-        summary[when] = model and summary_of("eval", "--ckpt", model, "--src", test)["accuracy"]
+        summary[when] = model and cyca.evaluate(model, test)["accuracy"]
     if shape == "unseen":
         summary["estimated_accuracy"] = summary.get("estimated_accuracy_unseen", summary["estimated_accuracy"])
     result.write_text(json.dumps(summary))

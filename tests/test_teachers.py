@@ -19,6 +19,7 @@ from cyca.models.checkpoints.format import load_own_model
 from cyca.selection.estimate import Reference
 from cyca.teachers import consensus as agreeing
 from cyca.teachers.foundation import Foundation
+from cyca.teachers.objections import upheld
 
 CLASSES, FETCH = ("across", "dot", "down"), Foundation._fetched
 QUICK = 'batch_size = 16\naugmentations = ["tone"]\n'
@@ -90,6 +91,8 @@ def test_a_black_box_teaches_a_student_that_does_better():
     cyca("export", "--ckpt", "m.safetensors", "--out", "m.onnx")
     summary = adapt("--ckpt", "m.onnx", *STUDENT, config="quick.toml")
     assert summary["network"] == "compact" and accuracy("a.safetensors") > 0.9 > summary["estimated_accuracy_before"]
+    estimate = report("eval", "--ckpt", "m.onnx", "--tgt", "tgt")["estimated_accuracy"]
+    assert estimate == pytest.approx(accuracy("m.safetensors"), abs=0.05)
 
 
 def test_a_student_that_is_worse_than_its_tutor_is_not_written(monkeypatch):
@@ -175,6 +178,7 @@ def test_what_is_lacking_is_named(options, message):
         ("c.txt", "\ufeffcat\ta pet, small\r\ndog:\r\n"),
         ("c.CSV", 'Classes\nName,Description\ncat,"a pet, small"\n,\ndog,\n'),
         ("c.csv", "cat;a pet, small\ndog;\n"),
+        ("c.csv", 'Description,Remarks,Class\n"a\xa0pet,\nsmall",checked,cat\n,,dog\n'),
     ],
 )
 def test_a_file_of_classes_as_people_save_it(name, text):
@@ -200,6 +204,28 @@ def test_the_consensus_keeps_a_sound_model_and_ignores_a_blind_teacher(seed, cou
     result = agreeing.consensus(agreeing.Testimony(len(counts), truth[:0], given, features, None, logits))
     assert (result.labels == truth).sum() >= (logits.argmax(1) == truth).sum() and result.labels[:2].equal(truth[:2])
     assert result.weights["blind"] == 0 or counts.count(0) > len(counts) - 2
+
+
+def test_a_wrong_name_does_not_take_a_class_from_a_model_that_knows_it():
+    random, truth = torch.Generator().manual_seed(0), torch.arange(120) % 3
+    named = truth.where(truth < 2, 3)  # the last two names are swapped, and the target lacks the last class
+    cosines, logits = 0.1 * clusters(random, named, 0.1)[:, :4], 5 * clusters(random, truth, 0.2)[:, :4]
+    said = agreeing.Testimony(4, truth[:0], truth * 0 - 1, {"sees": clusters(random, truth, 0.1)}, cosines, logits)
+    assert agreeing.consensus(said).labels.equal(truth)
+
+
+def test_predictions_stand_against_doubtful_changes_alone():
+    random, groups = torch.Generator().manual_seed(0), torch.arange(90) // 30
+    features, everywhere = clusters(random, groups, 0.1), torch.ones(90, dtype=torch.bool)
+
+    def standing(predictions, labels, checked=False):
+        return int(upheld(predictions, labels, everywhere, features, 4, checked).sum())
+
+    assert standing(groups.where(torch.arange(90) % 10 > 0, 3), groups) == 0  # stray errors are mended
+    assert standing(groups.clamp(max=1), groups) == 0  # two classes that the model merges are parted
+    assert standing(groups, groups.where(torch.arange(90) >= 15, 3)) == 15  # one class is not cut in two
+    assert standing(groups, groups + (groups == 2)) == 30  # nor renamed,
+    assert standing(groups, groups + (groups == 2), checked=True) == 0  # unless true labels have tested the names
 
 
 @given(st.integers(0, 1000), st.integers(2, 60), st.booleans())

@@ -123,11 +123,22 @@ def read_classes(given: ClassList) -> list[tuple[str, str]]:
     elif not os.path.isfile(file):
         raise UsageError(f"--classes: {file} is missing. Name a file, or give the names with commas between.")
     else:
-        lines = read_text(file).splitlines()
-        rows = _cells(lines) if file.suffix.lower() == ".csv" else list(map(_described, lines))
-    pairs = [(row[0].strip(), " ".join(row[1:]).strip()) for row in rows if row and row[0].strip()]
+        lines = read_text(file).splitlines(keepends=True)
+        rows = _under_header(_cells(lines)) if file.suffix.lower() == ".csv" else list(map(_described, lines))
+    pairs = [(row[0].strip(), " ".join(" ".join(row[1:]).split())) for row in rows if row and row[0].strip()]
     headers = [index for index, (_, text) in enumerate(pairs) if folded(text) == "description"]
     return pairs[headers[0] + 1 :] if headers else pairs
+
+
+def _under_header(rows: list[list[str]]) -> list[list[str]]:
+    """The columns of names and of descriptions, wherever a header puts them."""
+    for index, row in enumerate(rows):
+        titles = [folded(cell.strip()) for cell in row]
+        name = next((title for title in ("name", "class", "label") if title in titles), None)
+        if name and ("description" in titles or (index, len(row)) == (0, 1)):
+            records = (dict(zip(titles, cells, strict=False)) for cells in rows[index + 1 :])
+            return [[record.get(name, ""), record.get("description", "")] for record in records]
+    return rows
 
 
 def _described(line: str) -> list[str]:

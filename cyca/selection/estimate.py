@@ -4,6 +4,7 @@ Those labels have errors of their own. These are judged by how far other witness
 often differ, they also share more errors, so the estimate falls faster than their agreement does.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from torch import Tensor
 from cyca.selection.neighbours import mutual_neighbours
 
 LINEAR, QUADRATIC, MOST_ERROR = 0.3, 2.0, 0.6  # from a rate of disagreement to a rate of errors
+SELF_JUDGED = 2.5  # in place of LINEAR where no witness is independent, since most errors are then shared
 OF_STRAYS = 0.2  # of the neighbours that have another label, as the least error
 BEST_CASE, WORST_CASE = 0.1, 2.0  # of the likely errors, and of the mean disagreement
 UNCHECKED = 0.4  # of the labels may be wrong unseen, where no witness is independent of the model
@@ -49,12 +51,16 @@ class Reference:
         witnesses = [witness[rows] for witness in self.witnesses]
         return Reference(self.probabilities[rows], self.features[rows], witnesses, self.is_independent)
 
-    def estimate(self, predictions: Tensor) -> Estimate:
+    @functools.cached_property
+    def _least_error(self) -> float:
         labels, classes = self.labels, self.probabilities.shape[1]
         nearest = mutual_neighbours(self.features, max(min(NEIGHBOURS, len(labels) // (3 * classes)), 1))[0]
-        least = OF_STRAYS * _differing(labels[nearest], labels[:, None])
+        return OF_STRAYS * _differing(labels[nearest], labels[:, None])
+
+    def estimate(self, predictions: Tensor) -> Estimate:
+        labels, slope = self.labels, LINEAR if self.is_independent else SELF_JUDGED
         rates = [_differing(witness, labels) for witness in self.witnesses]
-        error = max(min(LINEAR * min(rates) + QUADRATIC * min(rates) ** 2, MOST_ERROR), least)
+        error = max(min(slope * min(rates) + QUADRATIC * min(rates) ** 2, MOST_ERROR), self._least_error)
         agreement = 1 - _differing(predictions, labels)
 
         def accuracy(error: float) -> float:  # the labels' errors lie mostly where the model differs from them anyway

@@ -19,7 +19,7 @@ def upheld(predictions: Tensor, labels: Tensor, named: Tensor, features: Tensor,
     nearest = mutual_neighbours(features, min(max(len(labels) // (2 * classes), 2), MOST_NEIGHBOURS))[0]
     steady, gathered = ((one[nearest] == one[:, None]).float().mean(1) for one in (predictions, labels))
     stands = ~named & (steady > gathered * (1 if checked else UNCHECKED_SHARE))
-    # Images that move together from one class to another: with no gap between them and the rest, one class is cut in two.
+    # Of images that change class together: with no gap between them and those that stay, one class is cut in two.
     moved = labels * classes + predictions
     doubtful = _mean_by(moved, (labels[nearest] == predictions[:, None]).float().mean(1)) > BORDERING
     if not checked:  # a wrong name takes a whole class from the model
