@@ -209,7 +209,8 @@ def test_the_consensus_keeps_a_sound_model_and_ignores_a_blind_teacher(seed, cou
 def test_a_wrong_name_does_not_take_a_class_from_a_model_that_knows_it():
     random, truth = torch.Generator().manual_seed(0), torch.arange(120) % 3
     named = truth.where(truth < 2, 3)  # the last two names are swapped, and the target lacks the last class
-    cosines, logits = 0.1 * clusters(random, named, 0.1)[:, :4], 5 * clusters(random, truth, 0.2)[:, :4]
+    cosines, logits = 0.1 * clusters(random, named, 0.1)[:, :4], 5 * clusters(random, truth, 0.03)[:, :4]
+    logits[:, 3] += 0.7 * logits[:, 2]  # the two look alike, so the name seems to fit
     said = agreeing.Testimony(4, truth[:0], truth * 0 - 1, {"sees": clusters(random, truth, 0.1)}, cosines, logits)
     assert agreeing.consensus(said).labels.equal(truth)
 
