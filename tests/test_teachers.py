@@ -217,10 +217,10 @@ def test_a_wrong_name_does_not_take_a_class_from_a_model_that_knows_it():
 
 def test_predictions_stand_against_doubtful_changes_alone():
     random, groups = torch.Generator().manual_seed(0), torch.arange(90) // 30
-    features, everywhere = clusters(random, groups, 0.1), torch.ones(90, dtype=torch.bool)
+    features, mostly = clusters(random, groups, 0.1), torch.arange(90) % 6 > 0
 
     def standing(predictions, labels, checked=False):
-        return int(upheld(predictions, labels, everywhere, features, 4, checked).sum())
+        return int(upheld(predictions, labels, mostly, features, 4, checked).sum())
 
     assert standing(groups.where(torch.arange(90) % 10 > 0, 3), groups) == 0  # stray errors are mended
     assert standing(groups.clamp(max=1), groups) == 0  # two classes that the model merges are parted
