@@ -22,8 +22,8 @@ from cyca.models.checkpoints.format import (
     ModelCheckpoint,
     kind_of,
     load_generator,
-    read_onnx_metadata,
 )
+from cyca.models.checkpoints.onnx_facts import read_onnx_metadata
 from cyca.models.checkpoints.spec import Hints, ModelSpec
 from cyca.runtime.devices import choose_device
 from cyca.tasks.serving import serving_of

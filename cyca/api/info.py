@@ -35,15 +35,17 @@ def info(
 def _describe_checkpoint(path: Path, key: str | None, trust: bool | None) -> dict[str, Any]:
     import torch
 
+    from cyca.inference.black_boxes import kind_of_model
     from cyca.models.checkpoints import format
+    from cyca.models.checkpoints.onnx_facts import read_onnx_metadata
     from cyca.models.checkpoints.spec import ModelSpec
     from cyca.tasks.serving import serving_of
 
     model = ModelSpec(path, key, trust=trust)
-    if model.is_onnx and format.METADATA_KEY in (metadata := format.read_onnx_metadata(path)):
+    if model.is_onnx and format.METADATA_KEY in (metadata := read_onnx_metadata(path)):
         card = format.read_card(metadata, path).model_dump(mode="json", exclude=_UNSHOWN)
         return {name: value for name, value in metadata.items() if name != format.METADATA_KEY} | card
-    kind = format.kind_of(path)
+    kind = kind_of_model(model)
     load: Any = functools.partial(format.load_generator, key=key) if kind == "generator" else format.load_own_model
     if model.is_black_box or (checkpoint := load(path)) is None:
         return {"kind": kind} | serving_of(model, torch.device("cpu")).recognise()

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from typing import Unpack, get_args
 
-from cyca.config.options import STANDARD_STREAM, PathLike, Precision, Windows, parse_shard
+from cyca.config.options import STANDARD_STREAM, MaskValues, PathLike, Precision, Windows, parse_shard
 from cyca.data.layout import Layout, Sample
 from cyca.data.selection import FilesFrom, select
+from cyca.errors import UsageError
 from cyca.inference.folders import Batching, OnRecord, Record, Summary, check_output_folder
 from cyca.io.files import as_path
 from cyca.models.checkpoints.spec import Hints, ModelSpec
@@ -21,6 +23,7 @@ def predict(
     out: PathLike | None = None,
     *,
     overlay: bool = False,
+    mask_values: MaskValues = "index",
     windows: Windows = "auto",
     masks: PathLike | None = None,
     files_from: FilesFrom | None = None,
@@ -42,7 +45,9 @@ def predict(
     start, part, model = time.monotonic(), parse_shard(shard), ModelSpec(ckpt, key, range, **hints)
     ranks = Ranks.join(model.device_for(device))
     source, target = (None if path is None else as_path(path) for path in (src, out))
-    serving = serving_of(model, ranks.device, precision, windows)
+    if mask_values not in get_args(MaskValues):
+        raise UsageError(f"--mask-values: there is no {mask_values!r}. Choose index or source.")
+    serving = replace(serving_of(model, ranks.device, precision, windows), mask_values=mask_values)
     serving.check_destination(target, overlay, piped=STANDARD_STREAM in (src, out))
     if target is not None:
         check_output_folder(target, source)

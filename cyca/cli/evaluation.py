@@ -64,11 +64,13 @@ def _print_classes(scores: dict[str, Any]) -> None:
     classes, width = scores["classes"], max(map(len, scores["classes"]))
     cell = len(str(max(map(max, scores["confusion"])))) + 1
     fits = len(classes) <= 12 and len(classes) * cell <= 100
-    print_line(
-        f"\n{'':{width}}  score  {'predicted as each class, in this order' if fits else 'most often mistaken for'}"
+    columns = (
+        {"  IoU": "per_class", " Dice": "dice", "bound": "boundary_f1"} if "dice" in scores else {"score": "per_class"}
     )
+    heading = "predicted as each class, in this order" if fits else "most often mistaken for"
+    print_line(f"\n{'':{width}}  {'  '.join(columns)}  {heading}")
     for index, (name, row) in enumerate(zip(classes, scores["confusion"], strict=True)):
         count, other = max((count, other) for other, count in enumerate(row) if other != index)
         rest = "".join(f"{count:{cell}}" for count in row) if fits else f" {classes[other]} ({count})" * bool(count)
-        score = f"{scores['per_class'][name]:.3f}" if name in scores["per_class"] else "    -"
+        score = "  ".join(f"{scores[key][name]:.3f}" if name in scores[key] else "    -" for key in columns.values())
         print_line(f"{name:{width}}  {score} {rest}")

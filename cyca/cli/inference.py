@@ -20,7 +20,7 @@ from cyca.cli.shell import (
     trust_option,
     windows_option,
 )
-from cyca.config.options import ExportFormat
+from cyca.config.options import ExportFormat, MaskValues
 from cyca.config.registry import FORMATS
 
 
@@ -112,6 +112,12 @@ def info(path: str, masks: str | None, key: str | None, trust: bool | None, as_j
 @click.option("--src", metavar="PATH|-", help="A folder, a list or CSV, one image, or - for standard input.")
 @click.option("--out", metavar="DIR", help="Where a segmenter's masks go.")
 @click.option("--overlay", is_flag=True, help="Also write each image under its mask's colours, in <out>/overlays/.")
+@click.option(
+    "--mask-values",
+    type=choice(MaskValues),
+    default="index",
+    help="Class indices in a palette PNG (the default), or the values or colours of the masks that it was trained on.",
+)
 @windows_option
 @selection_options
 @hint_options

@@ -158,7 +158,9 @@ trust_option = click.option(
 network_options = options(range_option, key_option)
 # What someone else's model does not say of itself. With labelled images, cyca works these out.
 hint_options = options(
-    click.option("--arch", metavar="NAME", help="compact, lenet, dtn, convnet, a timm name, or torchvision:NAME."),
+    click.option(
+        "--arch", metavar="NAME", help="compact, lenet, dtn, convnet, a timm name, torchvision:NAME or smp:NAME."
+    ),
     click.option("--classes", metavar="A,B|FILE", help="Your own model's class names, in the order of its outputs."),
     click.option("--size", metavar="N|WxH", help="The size to which images are resized for the network."),
     click.option("--mean", metavar="R,G,B", help="What your own model subtracts from pixels in 0..1."),

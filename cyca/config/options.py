@@ -12,7 +12,8 @@ PathLike = str | os.PathLike[str]
 Precision = Literal["auto", "float32", "bfloat16", "float16", "int16", "int8"]
 BatchNormStatistics = Literal["stored", "image"]
 Windows = Literal["auto", "always", "never"]
-ExportFormat = Literal["original", "transformers", "timm", "pytorch", "onnx", "safetensors"]
+MaskValues = Literal["index", "source"]
+ExportFormat = Literal["original", "transformers", "timm", "smp", "pytorch", "onnx", "safetensors"]
 
 STANDARD_STREAM = "-"
 STORE_VARIABLE, STORE_GIB = "CYCA_FEATURES_GIB", 4

@@ -29,6 +29,7 @@ AUGMENT_RECIPES = Registry(default="recipes.default:AUGMENT", mada="recipes.mada
 # By the `library` of a checkpoint's architecture.
 PROVIDERS = Registry(
     {"cyca": "models.providers.builtin", "timm": "models.providers.timm", "torchvision": "models.providers.torchvision"}
+    | {"smp": "models.providers.smp"}
     | dict.fromkeys(("transformers", "black-box"), "models.providers.nameless")
 )
 FOUNDATIONS = Registry(dinov2="teachers.dinov2:Dinov2", clip="teachers.clip:Clip")

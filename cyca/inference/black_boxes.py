@@ -1,5 +1,6 @@
-"""Classifiers that can be run but not trained, as a network from standardised NCHW images to logits."""
+"""Models that can be run but not trained, as a network from standardised NCHW images to logits."""
 
+import contextlib
 import itertools
 import logging
 import re
@@ -13,6 +14,7 @@ from cyca.errors import CycaError, UsageError, explain, is_out_of_memory
 from cyca.inference.programs import Program, open_program
 from cyca.io.hub_models import CONFIG
 from cyca.models.backbones import Architecture
+from cyca.models.checkpoints.format import kind_by_outputs, kind_of
 from cyca.models.checkpoints.spec import ModelSpec
 from cyca.models.folders.base import Opened, Stated
 from cyca.models.folders.files import stated_in
@@ -25,8 +27,9 @@ RAW_PIXELS = {"mean": (0.0,), "std": (1 / 255,)}
 
 
 class BlackBox(nn.Module):
-    """`open_black_box` finds these attributes by running it."""
+    """A classifier. `open_black_box` finds these attributes by running it."""
 
+    job = "classify images", "a classifier", "no output has a float for each class"  # for messages
     batch: int | None = None  # where it takes no other
     output = ""
     gives_probabilities = False
@@ -37,35 +40,60 @@ class BlackBox(nn.Module):
         self.is_nhwc = shape[3] in (1, 3) and shape[1] not in (1, 3)
         self.shape = [shape[axis] for axis in ((0, 3, 1, 2) if self.is_nhwc else range(4))]
 
+    def arranged(self, output: Tensor, images: Tensor) -> Tensor | None:
+        """With its classes along the second axis, if it can be the scores of these NCHW images."""
+        sides = output.shape[1:]
+        is_rows = output.is_floating_point() and len(sides) > 0 and output.numel() == len(images) * max(sides)
+        return output.flatten(1).float() if is_rows else None
+
     def outputs(self, x: Tensor) -> dict[str, Tensor]:
-        """Those with a row of floats for each image. A fixed batch is filled up with copies."""
-        x, dtype = x.permute(0, 2, 3, 1) if self.is_nhwc else x, self.program.dtype
+        """Those that can be scores. A fixed batch is filled up with copies."""
+        dtype = self.program.dtype
         x = (x if dtype.is_floating_point else x.round().clamp(0, 255)).to(dtype)
         size, parts = self.batch or len(x), []
         for part in x.split(size):
+            images = part[torch.arange(size) % len(part)]
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
-                found = self.program.run(part[torch.arange(size) % len(part)].contiguous())
-            parts.append({name: one.flatten(1) for name, one in found.items() if _has_rows(one, size)})
-        return {name: torch.cat([part[name] for part in parts])[: len(x)].float() for name in parts[0]}
+                found = self.program.run((images.permute(0, 2, 3, 1) if self.is_nhwc else images).contiguous())
+            parts.append({name: kept for name in found if (kept := self.arranged(found[name], images)) is not None})
+        return {name: torch.cat([part[name] for part in parts])[: len(x)] for name in parts[0]}
+
+    def settle(self, scores: Tensor, classes: int | None) -> int:
+        """Find what the chosen output means from a sample of it, and return its number of classes."""
+        self.gives_probabilities = bool(scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 5e-3)
+        return scores.shape[1]
+
+    def logits(self, scores: Tensor) -> Tensor:
+        return scores.clamp(min=1e-30).log() if self.gives_probabilities else scores
 
     def forward(self, x: Tensor) -> Tensor:
         try:
             scores = self.outputs(x)[self.output]
         except Exception as error:  # ONNX Runtime's have no common class
             raise RuntimeError(explain(error)) from None
-        return scores.clamp(min=1e-30).log() if self.gives_probabilities else scores
+        return self.logits(scores)
 
 
-def _has_rows(output: Tensor, count: int) -> bool:
-    return output.is_floating_point() and len(output.shape[1:]) > 0 and output.numel() == count * max(output.shape[1:])
+class _AnyBox(BlackBox):
+    def arranged(self, output: Tensor, images: Tensor) -> Tensor | None:
+        return output if output.ndim else None
 
 
-def open_black_box(spec: ModelSpec, classes: int | None = None) -> Opened:
+def kind_of_model(spec: ModelSpec) -> str:
+    """As `kind_of`, but a program that is trusted is run to see what it gives."""
+    if spec.trust and spec.is_black_box and not spec.is_onnx:
+        box = _AnyBox(open_program(spec))
+        with contextlib.suppress(CycaError):  # opening it as a classifier says why it does not run
+            outputs = _probe(box, spec, spec.preprocessing.get("size"))[2]
+            return kind_by_outputs({name: one.shape for name, one in outputs.items()}, spec.key)
+    return kind_of(spec.path, spec.arch, spec.key)
+
+
+def open_black_box(spec: ModelSpec, classes: int | None = None, kind: type[BlackBox] = BlackBox) -> Opened:
     """The number of `classes`, if it is known, helps to tell the scores from other outputs."""
+    refuse_unused(f"{spec.ckpt}, which holds its network", arch=spec.arch, head=spec.head)
     program = open_program(spec)
-    if len(program.shape) != 4:
-        raise CycaError(f"{spec.path} takes {len(program.shape)} axes. Export it for a batch of images, NCHW or NHWC.")
-    box, stated = BlackBox(program), _stated_beside(spec.path.absolute().parent) | program.stated
+    box, stated = kind(program), _stated_beside(spec.path.absolute().parent) | program.stated
     _, _, height, width = box.shape
     if height and width:
         stated |= Stated({"size": (height, width)})
@@ -73,11 +101,10 @@ def open_black_box(spec: ModelSpec, classes: int | None = None) -> Opened:
         refuse_unused(f"{spec.path}, which takes raw pixels", mean=spec.mean, std=spec.std)
         stated |= Stated(RAW_PIXELS)
     channels, size, outputs = _probe(box, spec, (stated.preprocessing | spec.preprocessing).get("size"))
-    box.output = _chosen(outputs, spec, len(stated.classes) if stated.classes else classes)
-    scores = outputs[box.output]
-    box.gives_probabilities = bool(scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 5e-3)
-    architecture = Architecture(library="black-box", name=program.kind)
-    return Opened(box, architecture, channels, scores.shape[1], size, stated, bool(height and width))
+    classes = len(stated.classes) if stated.classes else classes
+    box.output = _chosen(outputs, spec, classes)
+    architecture, count = Architecture(library="black-box", name=program.kind), box.settle(outputs[box.output], classes)
+    return Opened(box, architecture, channels, count, size, stated, bool(height and width))
 
 
 def _stated_beside(folder: Path) -> Stated:
@@ -100,12 +127,12 @@ def _probe(box: BlackBox, spec: ModelSpec, wanted: Size | None) -> tuple[int, Si
         try:
             if outputs := box.outputs(noise * brightness):
                 return depth, size, outputs
-            errors.append("no output has a float for each class")
+            errors.append(box.job[2])
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             errors.append(f"at {size[1]}x{size[0]}, {explain(error)[:200]}")
-    raise CycaError(f"{spec.path} does not classify images ({errors[0]}). Name a classifier, with its --size.")
+    raise CycaError(f"{spec.path} does not {box.job[0]} ({errors[0]}). Name {box.job[1]}, with its --size.")
 
 
 def _chosen(outputs: dict[str, Tensor], spec: ModelSpec, classes: int | None) -> str:

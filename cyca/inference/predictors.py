@@ -14,7 +14,8 @@ from cyca.inference.forward import Forward
 from cyca.inference.pipeline import Loaded, stream
 from cyca.io.images import check_levels, decode, read_input
 from cyca.io.pixels import FULL_RANGE, from_signed, to_signed, with_channels
-from cyca.models.checkpoints.format import ModelCard, ModelCheckpoint, read_card, read_onnx_metadata
+from cyca.models.checkpoints.format import ModelCard, ModelCheckpoint, read_card
+from cyca.models.checkpoints.onnx_facts import read_onnx_metadata
 from cyca.runtime.devices import keep_freed_memory
 from cyca.runtime.progress import progress
 

@@ -20,6 +20,7 @@ from cyca.models.folders.base import Stated, distinct_names
 from cyca.models.folders.files import blaming
 
 _TYPES = {f"tensor({name})": getattr(torch, name) for name in ("float", "float16", "double", "uint8")}
+_OUTPUT_TYPES = {*_TYPES, *(f"tensor({name})" for name in ("bool", "int8", "int16", "int32", "int64"))}
 # What an ONNX file's metadata may call each thing.
 _NAMES = "classes", "class_names", "names", "labels", "id2label"
 _FIELDS = {"mean": "mean", "image_mean": "mean", "std": "std", "image_std": "std", "crop_pct": "crop"}
@@ -36,21 +37,28 @@ class Program:
     stated: Stated = field(default_factory=Stated)
 
 
+def check_trusted(spec: ModelSpec) -> None:
+    if not (spec.is_onnx or spec.trust) and (kind := program_in(spec.path)):
+        raise CycaError(
+            f"{spec.path} is a {kind} program, and loading it can run any code. Add --trust if you "
+            "trust where it came from, or export the model to ONNX."
+        )
+
+
 def open_program(spec: ModelSpec) -> Program:
+    check_trusted(spec)
     path = spec.path
     kind = "ONNX" if spec.is_onnx else program_in(path)
-    if kind != "ONNX" and not spec.trust:
-        raise CycaError(
-            f"{path} is a {kind} program, and loading it can run any code. Add --trust if you trust where it came "
-            "from, or export the model to ONNX."
-        )
     try:
         with warnings.catch_warnings(action="ignore"):  # of formats that the file's owner chose
-            return {"ONNX": _onnx, "TorchScript": _script}.get(kind or "", _exported)(path)
+            program = {"ONNX": _onnx, "TorchScript": _script}.get(kind or "", _exported)(path)
     except Exception as error:
         if isinstance(error, CycaError) or is_out_of_memory(error):
             raise
         raise CycaError(f"{path} cannot be loaded ({explain(error)[:300]}). Copy or export it again.") from None
+    if len(program.shape) != 4:
+        raise CycaError(f"{path} takes {len(program.shape)} axes. Export it for a batch of images, NCHW or NHWC.")
+    return program
 
 
 def _onnx(path: Path) -> Program:
@@ -60,7 +68,7 @@ def _onnx(path: Path) -> Program:
     image = _only(session.get_inputs(), path)
     if (dtype := _TYPES.get(image.type)) is None:
         raise CycaError(f"{path} takes {image.type}. Export it for images as floats or uint8.")
-    names = [output.name for output in session.get_outputs() if output.type in _TYPES]
+    names = [output.name for output in session.get_outputs() if output.type in _OUTPUT_TYPES]
 
     def run(x: Tensor) -> dict[str, Tensor]:
         found = session.run(names, {image.name: x.numpy()}) if names else []

@@ -19,6 +19,7 @@ DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SMALL_SIDE = 64  # up to here, an image is no photo, and pretrained backbones know nothing of it
 NAME = r"^[A-Za-z0-9_.\-]{1,100}$"  # timm would take one with a colon or a slash as something to fetch
+SMP_CLASS = "_model_class"  # the entry of a config that marks a folder as smp's
 
 
 class UsualInput(NamedTuple):
@@ -46,14 +47,18 @@ class Provider(Protocol):
 
     def build(self, name: str, classes: int, channels: int, size: Size, weights: bool | Path = False) -> nn.Module: ...
     def segmenter(self, name: str, preprocessing: Preprocessing, classes: int, weights: bool | Path) -> Segmenter: ...
-    def segmenters_in(self, tensors: dict[str, Tensor]) -> dict[str, tuple[str, int, dict[str, Tensor]]]:
-        """Those of its segmenters that a file holds, by their keys' prefix: the name, the classes and the tensors."""
+    def segmenters_in(self, tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+        """The tensors that look like one of its segmenters, by their keys' prefix.
+
+        A provider that finds any also has `recognise(tensors, name)`, which lists the networks that they fit.
+        """
 
 
 class Architecture(BaseModel, frozen=True, extra="forbid"):
     library: str
     name: str = Field(pattern=NAME)
     # Format version 3: a network from its library's folder has transformers' config, or timm's model_args.
+    # Version 4: one of smp has its class's arguments.
     config: dict[str, Any] | None = Field(default=None, exclude_if=lambda config: config is None)
 
     @field_validator("library")
@@ -65,13 +70,17 @@ class Architecture(BaseModel, frozen=True, extra="forbid"):
 
     @model_validator(mode="after")
     def _check_config(self) -> Architecture:
-        if self.config is not None and self.library not in ("timm", "transformers"):
+        if self.config is not None and self.library not in ("timm", "transformers", "smp"):
             raise ValueError(f"a network of {self.library} takes no config")
         return self
 
     @property
     def provider(self) -> Provider:
         return PROVIDERS.load(self.library)
+
+    @property
+    def came_in_folder(self) -> bool:
+        return self.config is not None and (self.library != "smp" or SMP_CLASS in self.config)
 
     @property
     def usual_input(self) -> UsualInput:

@@ -4,8 +4,7 @@ Libraries name and nest their layers differently, so the network is left as it i
 features at its last linear layer, and cut it in two at a block through which everything passes.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -14,18 +13,9 @@ from cyca.config.profiles import Profile
 from cyca.errors import CycaError
 from cyca.models.attention import fast_attention
 from cyca.models.base import Preprocessing, TaskModel, trace_work
+from cyca.models.hooks import before, input_of
 
 AFTER_STEM_MACS = 1e9 * Profile.trained_gmacs  # so that a model and its fine-tuned form have the same stem
-
-
-class _Reached(Exception):
-    """Ends a forward pass at the cut."""
-
-
-@contextlib.contextmanager
-def _before(module: nn.Module, hook: Callable[[nn.Module, tuple], tuple | None]) -> Iterator[None]:
-    with module.register_forward_pre_hook(hook):
-        yield
 
 
 class Classifier(TaskModel):
@@ -111,24 +101,17 @@ class Classifier(TaskModel):
         return self._stem[1] or self._frozen
 
     def _up_to(self, cut: str, run: Callable[[], object]) -> Tensor:
-        reached = []
-
-        def stop(module: nn.Module, inputs: tuple) -> None:
-            reached.append(inputs[0])
-            raise _Reached
-
-        with _before(self.network.get_submodule(cut), stop), contextlib.suppress(_Reached), torch.no_grad():
-            run()
-        return reached[0]
+        with torch.no_grad():
+            return input_of(self.network.get_submodule(cut), run)
 
     def _from(self, cut: str, x: Tensor) -> tuple[Tensor, Tensor]:
         # One blank image takes the frozen layers' route, and `x` replaces it at the cut.
-        with _before(self.network.get_submodule(cut), lambda _, inputs: (x, *inputs[1:])):
+        with before(self.network.get_submodule(cut), lambda _, inputs: (x, *inputs[1:])):
             return self.read(self.mean.expand(1, -1, *self.preprocessing.size))
 
     def read(self, x: Tensor) -> tuple[Tensor, Tensor]:
         features: list[Tensor] = []
-        with _before(self.head, lambda _, inputs: features.append(inputs[0])):
+        with before(self.head, lambda _, inputs: features.append(inputs[0])):
             logits = self(x)
         return features[-1].flatten(1), logits.float()
 

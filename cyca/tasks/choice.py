@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from cyca.config.registry import TASKS
 from cyca.data.layout import Layout
 from cyca.errors import CycaError, UsageError
+from cyca.inference.black_boxes import kind_of_model
+from cyca.inference.programs import check_trusted
 from cyca.models.checkpoints.foreign_classifiers import recognise_classifier
-from cyca.models.checkpoints.format import kind_of, load_own_model
+from cyca.models.checkpoints.foreign_segmenters import KNOWN_SEGMENTERS
+from cyca.models.checkpoints.format import load_own_model
 from cyca.models.checkpoints.spec import ModelSpec
 from cyca.tasks import classification
 from cyca.tasks.base import Task, task_of
 
 
 def task_for(layouts: Sequence[Layout], model: ModelSpec) -> Task:
-    tasks, kind = [task_of(layout) for layout in layouts], kind_of(model.path, model.arch) if model.ckpt else None
+    tasks, kind = [task_of(layout) for layout in layouts], kind_of_model(model) if model.ckpt else None
     if not layouts:
         return TASKS.load(kind) if kind and kind in TASKS else classification.TASK
     special = [layout for layout, task in zip(layouts, tasks, strict=True) if task is not classification.TASK]
@@ -31,6 +34,7 @@ def task_for(layouts: Sequence[Layout], model: ModelSpec) -> Task:
 
 def _check_is_classifier(model: ModelSpec) -> None:
     """Weights of no known kind pass for a classifier's. Beside masks, they are more likely an unknown segmenter's."""
+    check_trusted(model)
     try:
         if model.path.is_file() and not model.is_black_box and load_own_model(model.path) is None:
             recognise_classifier(model)
@@ -38,6 +42,6 @@ def _check_is_classifier(model: ModelSpec) -> None:
         raise
     except CycaError as error:
         raise CycaError(
-            f"--ckpt: {model.path} is no segmenter that cyca knows: those are its own, and torchvision's FCN and "
-            f"DeepLabV3. Drop --ckpt to train one. Read as a classifier: {error}"
+            f"--ckpt: {model.path} is no segmenter that cyca knows. {KNOWN_SEGMENTERS} "
+            f"Drop --ckpt to train one. Read as a classifier: {error}"
         ) from None

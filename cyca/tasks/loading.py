@@ -2,17 +2,24 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 
+from cyca.config.options import refuse_unused
 from cyca.data.labels import listed
 from cyca.engine.objective import mean_recall, skill
-from cyca.errors import CycaError, UsageError
+from cyca.errors import CycaError, UsageError, explain
 from cyca.models.backbones import IMAGENET_MEAN, IMAGENET_STD
+from cyca.models.base import TaskModel
 from cyca.models.checkpoints.format import ModelCard, ModelCheckpoint, load_own_model
 from cyca.models.checkpoints.spec import ModelSpec
+from cyca.models.folders.base import Opened
+from cyca.models.folders.files import open_folder
 
 log = logging.getLogger(__name__)
+IMPORTED = {"name": "imported"}
 # ImageNet, -1 to 1, 0 to 1, 0 to 255, MNIST, CIFAR-10
 NORMALISATIONS = (
     (IMAGENET_MEAN, IMAGENET_STD),
@@ -31,6 +38,38 @@ def own_model(spec: ModelSpec) -> ModelCheckpoint | None:
     for name in spec.hints:
         raise UsageError(f"--{name}: {spec.path} says this of itself. Drop the option.")
     return own.with_card(preprocessing=own.card.preprocessing.model_copy(update=spec.preprocessing))
+
+
+def open_if_folder(spec: ModelSpec) -> Opened | None:
+    if not spec.path.is_dir():
+        return None
+    refuse_unused(f"{spec.ckpt}, which has a config", arch=spec.arch, head=spec.head, key=spec.key)
+    return open_folder(spec.path)
+
+
+def stated_preprocessing(spec: ModelSpec, opened: Opened) -> dict[str, Any]:
+    """By the options, and else by the model itself."""
+    stated = opened.stated.preprocessing | spec.preprocessing
+    if opened.fixed_size and stated["size"] != opened.size:
+        raise UsageError(f"--size: {spec.ckpt} takes {opened.size[1]}x{opened.size[0]} images alone. Drop the option.")
+    return stated
+
+
+def missing(stated: dict[str, Any]) -> str:
+    return ", ".join(f"--{name}" for name in ("mean", "std", "size") if name not in stated)
+
+
+def unprepared(spec: ModelSpec, stated: dict[str, Any], more: str) -> UsageError:
+    return UsageError(f"{spec.ckpt} does not say how its images were prepared. Give {missing(stated)}, {more}.")
+
+
+def check_runs(spec: ModelSpec, model: TaskModel) -> None:
+    try:
+        with torch.no_grad():
+            model(model.example(1))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        reason = f"cannot take {model.preprocessing} ({explain(error)})"
+        raise UsageError(f"--size: {spec.ckpt} {reason}. Give its own.") from None
 
 
 def check_count(path: Path, outputs: int, classes: list[str]) -> None:

@@ -19,10 +19,10 @@ def exported_files(checkpoint: ModelCheckpoint, format: str, out: Path) -> dict[
     """`format` is original, pytorch, or the name of a library with folders."""
     card, architecture = checkpoint.card, checkpoint.card.architecture
     if format == "original":
-        format = "pytorch" if architecture.config is None else architecture.library
+        format = architecture.library if architecture.came_in_folder else "pytorch"
     if format == "pytorch":
         return _state_dict(checkpoint, out)
-    if (format, "classifier") != (architecture.library, card.kind):
+    if format != architecture.library or (format, card.kind) == ("timm", "segmenter"):
         raise UsageError(f"--format: {format} cannot load a {card.kind} made of {architecture}. Choose original.")
     if out.is_file() or out.suffix.lower() in (*TORCH_SUFFIXES, ".safetensors", ".onnx"):
         raise UsageError(f"--out: {out} is a file's name, and {format} keeps a model in a folder. Name a folder.")
@@ -37,5 +37,5 @@ def _state_dict(checkpoint: ModelCheckpoint, out: Path) -> dict[Path, bytes]:
     if out.suffix.lower() not in TORCH_SUFFIXES:
         raise UsageError(f"--out: {out} must end in {', '.join(TORCH_SUFFIXES)} or .safetensors, for a state dict.")
     torch.save(plain(checkpoint.tensors()), buffer := io.BytesIO())
-    described = checkpoint.card.model_dump(mode="json", include={"architecture", "classes", "preprocessing"})
+    described = checkpoint.card.model_dump(mode="json", include={"architecture", "classes", "preprocessing", "sigmoid"})
     return {out.with_name(f"{out.name}.json"): json_bytes(described), out: buffer.getvalue()}

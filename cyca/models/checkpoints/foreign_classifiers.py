@@ -2,11 +2,8 @@
 
 import contextlib
 import functools
-import itertools
 import math
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -17,6 +14,7 @@ from cyca.io.files import as_path
 from cyca.io.hub_models import CONFIG
 from cyca.models.backbones import Architecture
 from cyca.models.checkpoints.foreign_generators import generator_prefixes
+from cyca.models.checkpoints.recognition import Recognised, family
 from cyca.models.checkpoints.spec import ModelSpec
 from cyca.models.checkpoints.tensors import Stored, Tensors, chosen_prefix, describe, mismatch, read_tensors, under
 from cyca.models.small import Size
@@ -34,22 +32,6 @@ _DIGIT_NETWORKS = (
     ),
     ("convnet", "conv1 conv2 fc1 fc2 fc3"),
 )
-
-
-def _family(library: str, names: str) -> Iterator[Architecture]:
-    for pattern in names.split():
-        for parts in itertools.product(*(part.split("|") for part in re.split("[{}]", pattern))):
-            yield Architecture(library=library, name="".join(parts))
-
-
-@dataclass(frozen=True)
-class Recognised:
-    architecture: Architecture
-    channels: int
-    classes: int
-    size: Size | None  # where the weights fix it
-    tensors: Tensors  # under our names
-    original_names: dict[str, str]
 
 
 def recognise_classifier(spec: ModelSpec) -> list[Recognised]:
@@ -126,7 +108,12 @@ def _digit_networks(part: Stored) -> Iterator[Recognised]:
 def _library_networks(part: Stored, given: Architecture | None) -> Iterator[Recognised]:
     tensors = part.tensors
     marked = ((library, *entry) for library in PROVIDERS for entry in PROVIDERS.load(library).CLASSIFIERS.items())
-    families = [one for library, marker, names in marked if marker in tensors for one in _family(library, names)]
+    families = [
+        Architecture(library=library, name=name)
+        for library, marker, names in marked
+        if marker in tensors
+        for name in family(names)
+    ]
     channels, size = _channels(tensors), _size_of_positions(tensors)
     for architecture in families if given is None else [given]:
         with contextlib.suppress(CycaError):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,21 +11,22 @@ import torch
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_serializer, model_validator
 
 from cyca.config.options import BatchNormStatistics, parse_range
-from cyca.config.registry import PROVIDERS
 from cyca.errors import CycaError, UsageError, explain
 from cyca.io.pixels import Levels
 from cyca.models.backbones import Architecture, architecture_named
 from cyca.models.base import Preprocessing, TaskModel
 from cyca.models.checkpoints.foreign_classifiers import classifiers_in
 from cyca.models.checkpoints.foreign_generators import generator_prefixes, import_generator
+from cyca.models.checkpoints.foreign_segmenters import KNOWN_SEGMENTERS, segmenters_in
+from cyca.models.checkpoints.onnx_facts import output_shapes, read_onnx_metadata
 from cyca.models.checkpoints.tensors import Tensors, describe, fill, read_metadata, read_tensors, to_safetensors
 from cyca.models.checkpoints.torch_files import program_in
 from cyca.models.classifier import Classifier
 from cyca.models.folders.base import form_of
-from cyca.models.folders.files import blaming, first_fault, library_of
+from cyca.models.folders.files import blaming, first_fault, kind_in
 from cyca.models.generators import Generator, GeneratorShape, build_generator
 
-FORMAT_VERSION = 3  # the newest; a file gets the oldest that can describe it, so that earlier releases open it
+FORMAT_VERSION = 4  # the newest; a file gets the oldest that can describe it, so that earlier releases open it
 MAX_CLASSES = 100_000
 METADATA_KEY = "cyca"
 AUXILIARY = "aux_classifier."  # torchvision's second head, which only its training loss reads
@@ -66,11 +68,30 @@ class ModelCard(BaseModel, frozen=True, extra="forbid"):
     original_names: dict[str, str] = Field(default_factory=dict)
     recipe: dict[str, Any] = Field(default_factory=dict)
 
+    @property
+    def output_names(self) -> list[str]:
+        """The classes for which the network has an output."""
+        return self.classes
+
     @field_serializer("format_version")
-    def _version_needed(self, stated: int) -> int:
+    def _version(self, stated: int) -> int:
+        return self._version_needed()
+
+    def _version_needed(self) -> int:
         if self.architecture.config is not None or self.preprocessing.crop_mode != "center" or self.preprocessing.bgr:
             return 3
         return 1 if self.preprocessing.resizes_plainly else 2
+
+
+class StoredValues(BaseModel, frozen=True, extra="forbid"):
+    """How mask files hold each class: as a grey level, as a colour, or with both, as an entry of a palette."""
+
+    levels: list[Annotated[int, Field(ge=0, le=65_535)]] | None = None
+    colours: list[tuple[Byte, Byte, Byte]] | None = None
+
+    def suits(self, classes: int) -> bool:
+        lengths = {len(part) for part in (self.levels, self.colours) if part is not None}
+        return lengths == {classes} and not (self.levels and self.colours and max(self.levels) > 255)
 
 
 class SegmenterCard(ModelCard, frozen=True):
@@ -79,11 +100,29 @@ class SegmenterCard(ModelCard, frozen=True):
     colours: list[tuple[Byte, Byte, Byte]]
     frame: tuple[PositiveInt, PositiveInt]  # the usual height and width of the files that it was made for
     ignore: list[str] = Field(default_factory=list)  # mask values or classes, besides 255
+    # Format version 4. `sigmoid` says that the network has one output, which is for the second of two classes.
+    sigmoid: bool = Field(default=False, exclude_if=lambda sigmoid: not sigmoid)
+    mask_values: StoredValues | None = Field(default=None, exclude_if=lambda values: values is None)  # of its source
+
+    @property
+    def output_names(self) -> list[str]:
+        return self.classes[1:] if self.sigmoid else self.classes
+
+    def _version_needed(self) -> int:
+        library, name = self.architecture.library, self.architecture.name
+        is_new = library == "torchvision" and (name.startswith("lraspp_") or self.preprocessing.channels == 1)
+        if is_new or library in ("smp", "transformers") or self.sigmoid or self.mask_values:
+            return 4
+        return super()._version_needed()
 
     @model_validator(mode="after")
     def _check_colours(self) -> SegmenterCard:
         if len(self.colours) != len(self.classes):
             raise ValueError("each class needs one colour")
+        if self.mask_values and not self.mask_values.suits(len(self.classes)):
+            raise ValueError("each class needs one mask value")
+        if self.sigmoid and (len(self.classes) != 2 or self.architecture.library in ("cyca", "timm")):
+            raise ValueError("one output is for two classes, in another library's segmenter")
         if self.preprocessing.crop:
             raise ValueError("a segmenter sees the whole image, not a crop")
         return self
@@ -98,9 +137,9 @@ class ModelCheckpoint:
     def tensors(self) -> Tensors:
         """Under the keys that they came with."""
         architecture, names, network = self.card.architecture, self.card.original_names, self.network.network
-        if architecture.config is not None:
-            return form_of(architecture.library).saved_tensors(network)
-        return {names.get(name, name): tensor for name, tensor in network.state_dict().items()} | self.unused
+        is_plain = architecture.config is None
+        tensors = network.state_dict() if is_plain else form_of(architecture.library).saved_tensors(network)
+        return {names.get(name, name): tensor for name, tensor in tensors.items()} | self.unused
 
     def to_bytes(self) -> bytes:
         return pack(self.tensors(), self.card)
@@ -133,17 +172,19 @@ def read_card(metadata: dict[str, str], path: Path) -> Card:
     raise CycaError(f"{path} has metadata that cyca cannot use ({reason}). Copy or export it again.")
 
 
-def kind_of(path: Path, arch: str | None = None) -> str:
+def kind_of(path: Path, arch: str | None = None, key: str | None = None) -> str:
     """generator, classifier or segmenter: what a file says that it is, or else what it looks like.
 
     A file that looks like none of them is refused here, before a guess at its kind can put the blame on the data.
     """
-    if path.is_dir() and library_of(path):
-        return "classifier"
+    if path.is_dir():
+        return kind_in(path)
     is_onnx = path.suffix.lower() == ".onnx"
     if METADATA_KEY in (metadata := read_onnx_metadata(path) if is_onnx else read_metadata(path)):
         return read_card(metadata, path).kind
-    if is_onnx or program_in(path):  # only running it would tell
+    if is_onnx:
+        return kind_by_outputs(output_shapes(path), key)
+    if program_in(path):  # only running it would tell, as `kind_of_model` does
         return "classifier"
     stored = read_tensors(path)
     if generator_prefixes(stored.tensors):
@@ -154,18 +195,18 @@ def kind_of(path: Path, arch: str | None = None) -> str:
         return "classifier"
     raise CycaError(
         f"{path} is no segmenter, classifier or generator that cyca knows. It has {describe(stored.tensors)}. "
-        "Of other people's segmenters, cyca reads torchvision's FCN and DeepLabV3. "
-        "Train one on your images and masks with `cyca train model`."
+        f"{KNOWN_SEGMENTERS} Train one on your images and masks with `cyca train model`."
     )
 
 
-def segmenters_in(tensors: Tensors) -> dict[str, tuple[Architecture, int, Tensors]]:
-    """Other people's, by the prefix of their keys, each with its number of classes. Loading confirms it."""
-    return {
-        prefix: (Architecture(library=library, name=name), classes, own)
-        for library in PROVIDERS
-        for prefix, (name, classes, own) in PROVIDERS.load(library).segmenters_in(tensors).items()
-    }
+def kind_by_outputs(shapes: Mapping[str, Sequence[int]], key: str | None) -> str:
+    """Of a black box. A segmenter gives maps alone, since a classifier may give some beside its scores."""
+    chosen = [shapes[key]] if key is not None and key in shapes else shapes.values()
+    return "segmenter" if chosen and all(map(is_map, chosen)) else "classifier"
+
+
+def is_map(shape: Sequence[int]) -> bool:
+    return len(shape) <= 4 and sum(side != 1 for side in shape[1:]) >= 2
 
 
 def _may_classify(tensors: Tensors) -> bool:
@@ -177,20 +218,10 @@ def _may_classify(tensors: Tensors) -> bool:
     return 2 in (axes if list(layers) == sorted(layers) else axes[-1:])  # safetensors forgets the layers' order
 
 
-def read_onnx_metadata(path: Path) -> dict[str, str]:
-    import onnx
-
-    try:
-        model = onnx.load(path, "protobuf", load_external_data=False)
-    except Exception as error:
-        raise CycaError(f"{path} is not a whole ONNX file ({explain(error)}). Export it again.") from None
-    return {entry.key: entry.value for entry in model.metadata_props}
-
-
 def is_whole_export(path: Path) -> bool:
-    """Whether it is an ONNX file of cyca's own, other than a bare classifier, which is run as anyone's is."""
+    """Whether it is an ONNX file of cyca's own, other than a bare model, which is run as anyone's is."""
     metadata = read_onnx_metadata(path) if path.suffix.lower() == ".onnx" else {}
-    return METADATA_KEY in metadata and (metadata.get("kind"), metadata.get("layout")) != ("classifier", "NCHW")
+    return METADATA_KEY in metadata and (metadata.get("kind") == "generator" or metadata.get("layout") != "NCHW")
 
 
 def load_generator(
@@ -225,17 +256,18 @@ def load_generator(
 def build_model(card: ModelCard, weights: bool | Path = False) -> TaskModel:
     preprocessing, provider, name = card.preprocessing, card.architecture.provider, card.architecture.name
     if card.kind == "segmenter":
-        return provider.segmenter(name, preprocessing, len(card.classes), weights)
+        return provider.segmenter(name, preprocessing, len(card.output_names), weights)
     network = provider.build(name, len(card.classes), preprocessing.channels, preprocessing.size, weights)
     return Classifier(network, preprocessing)
 
 
 def restore_model(card: ModelCard, tensors: Tensors, path: Path) -> ModelCheckpoint:
     """`tensors` are under the network's own names, or else as its library's folder has them."""
-    if card.architecture.config is not None and card.kind == "classifier":
+    if card.architecture.config is not None:
         with blaming(path):
-            network = form_of(card.architecture.library).restore(card, tensors, path)
-        return ModelCheckpoint(Classifier(network, card.preprocessing).eval(), card)
+            form = form_of(card.architecture.library)
+            wrapped = form.segmenter if card.kind == "segmenter" else Classifier
+            return ModelCheckpoint(wrapped(form.restore(card, tensors, path), card.preprocessing).eval(), card)
     if not card.architecture.provider.knows(card.architecture.name):
         raise CycaError(f"{path} needs {card.architecture}, which is not installed. Upgrade cyca and that library.")
     try:

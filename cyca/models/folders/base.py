@@ -16,8 +16,10 @@ from cyca.models.small import Size
 
 if TYPE_CHECKING:
     from cyca.models.checkpoints.format import ModelCard
+    from cyca.models.segmenter import Segmenter
 
 Config = dict[str, Any]
+SMP_NAMES = "_class_names"  # smp has no entry for them, and passes over those that start like this
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,9 @@ class Form(Protocol):
 
     def restore(self, card: ModelCard, tensors: Tensors, path: Path) -> nn.Module:
         """Of one of cyca's checkpoints."""
+
+    def segmenter(self, network: nn.Module, preprocessing: Preprocessing) -> Segmenter:
+        """Where the library has segmenters."""
 
     def saved_tensors(self, network: nn.Module) -> Tensors:
         """Under the keys that the library's own files have."""

@@ -11,12 +11,15 @@ from pydantic import ValidationError
 from cyca.errors import CycaError, explain, is_out_of_memory
 from cyca.io.files import is_model_folder, weight_files
 from cyca.io.hub_models import CONFIG, PROCESSOR, WEIGHTS
+from cyca.models.backbones import SMP_CLASS
 from cyca.models.checkpoints.tensors import Tensors, read_tensors, to_safetensors
-from cyca.models.folders.base import Config, Opened, Stated, distinct_names, form_of
+from cyca.models.folders.base import SMP_NAMES, Config, Opened, Stated, distinct_names, form_of
 from cyca.models.folders.processors import read_processor
 
 if TYPE_CHECKING:
     from cyca.models.checkpoints.format import ModelCheckpoint
+
+DENSE_SUFFIX = "ForSemanticSegmentation"  # of the names of transformers' classes
 
 
 @contextlib.contextmanager
@@ -45,9 +48,16 @@ def library_of(folder: Path) -> str:
         remedy = f"Name a file, such as {inside}" if inside else "Name a model's folder, or a checkpoint's file"
         raise CycaError(f"{folder} is a folder without both a {CONFIG} and a {WEIGHTS}. {remedy}.")
     config = _read_json(folder / CONFIG)
+    if SMP_CLASS in config:
+        return "smp"
     if "architecture" not in config and "model_type" not in config:
         raise CycaError(f"{folder / CONFIG} is neither transformers' nor timm's. Name the weights' file instead.")
     return "timm" if _is_timm(config) else "transformers"
+
+
+def kind_in(folder: Path) -> str:
+    is_dense = library_of(folder) == "smp" or DENSE_SUFFIX in str(_read_json(folder / CONFIG).get("architectures"))
+    return "segmenter" if is_dense else "classifier"
 
 
 def open_folder(folder: Path) -> Opened:
@@ -66,7 +76,7 @@ def stated_in(folder: Path) -> Stated:
             from cyca.models.folders import timm
 
             return timm.stated_in(config).checked()
-        classes = distinct_names(config.get("id2label"))
+        classes = distinct_names(config.get("id2label", config.get(SMP_NAMES)))
     with blaming(folder / PROCESSOR):
         return Stated(read_processor(processor) if processor else {}, classes).checked()
 

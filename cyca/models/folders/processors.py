@@ -15,7 +15,7 @@ _CROPPING = {"do_center_crop": True, "resample": _BICUBIC}
 # The processors whose steps are known, with what each does where its file is silent.
 _PROCESSORS: dict[str, Config] = {
     "ViT": {"image_mean": 0.5, "image_std": 0.5},
-    **{name: {} for name in ("", "Beit", "DeiT", "DINOv3ViT", "Pvt", "Segformer", "Siglip")},
+    **{name: {} for name in ("", "Beit", "DeiT", "DINOv3ViT", "DPT", "Pvt", "Segformer", "Siglip")},
     **dict.fromkeys(("Bit", "CLIP", "MobileNetV1", "MobileNetV2"), _SHORTER | _CROPPING),
     "ConvNext": _SHORTER | {"crop_pct": 0.875},
     "EfficientNet": {"include_top": True},
@@ -78,11 +78,12 @@ def _sides(size: Any) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
-def processor_for(preprocessing: Preprocessing) -> Config:
+def processor_for(preprocessing: Preprocessing, dense: bool = False) -> Config:
+    """For a `dense` model, one that can also turn logits into masks."""
     height, width = preprocessing.size
     high, wide = (preprocessing.side_before_crop(side, preprocessing.crop or 1) for side in preprocessing.size)
     keeps_shape = preprocessing.crop is not None and preprocessing.crop_mode != "squash"
-    name = "MobileViT" if preprocessing.bgr else "Bit" if keeps_shape else "ViT"
+    name = "MobileViT" if preprocessing.bgr else "Bit" if keeps_shape else "Segformer" if dense else "ViT"
     if (keeps_shape and height != width) or (preprocessing.bgr and any(preprocessing.mean)):
         log.warning("No processor of transformers does just this: %s. Prepare the images yourself.", preprocessing)
     return {

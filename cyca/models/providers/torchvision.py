@@ -1,14 +1,16 @@
-"""torchvision's classifiers, and its FCN and DeepLabV3. They come from users' files, and are never downloaded."""
+"""torchvision's classifiers, and its segmenters. They come from users' files, and are never downloaded."""
 
 import math
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from cyca.errors import UsageError
-from cyca.models.backbones import UsualInput
+from cyca.models.backbones import Architecture, UsualInput
 from cyca.models.base import Preprocessing
+from cyca.models.borrowed import LrasppSegmenter, TorchvisionSegmenter
+from cyca.models.checkpoints.recognition import Recognised
 from cyca.models.checkpoints.tensors import Tensors, under
 from cyca.models.segmenter import Segmenter, scaled
 from cyca.models.small import Size
@@ -23,6 +25,7 @@ CLASSIFIERS = {
     "class_token": "vit_{b|l}_{16|32}",
 }
 _FIRST_LAYERS = "backbone.conv1.weight", "backbone.0.0.weight"  # of a segmenter's ResNet, and of its MobileNet
+_LAST_LAYERS = "classifier.4.weight", "classifier.high_classifier.weight"  # of FCN and DeepLabV3, and of LRASPP
 _PARTS = "backbone.", "classifier.", "aux_classifier."
 
 
@@ -58,36 +61,31 @@ def build(name: str, classes: int, channels: int, size: Size, weights: bool | Pa
 
 
 def segmenter(name: str, preprocessing: Preprocessing, classes: int, weights: bool | Path) -> Segmenter:
-    if weights or not name.startswith(("fcn_", "deeplabv3_")):
+    if weights or not name.startswith(("fcn_", "deeplabv3_", "lraspp_")):
         raise UsageError(f"--arch: {name} makes no new segmenter. Choose compact, or a timm name like resnet18.")
     network = _models().get_model(name, num_classes=classes, weights_backbone=None, aux_loss=False)
-    return TorchvisionSegmenter(network, preprocessing)
+    if preprocessing.channels == 1:
+        first = next(module for module in network.modules() if isinstance(module, nn.Conv2d))
+        first.in_channels, first.weight = 1, nn.Parameter(first.weight.detach().sum(1, keepdim=True))
+    return (LrasppSegmenter if name.startswith("lraspp_") else TorchvisionSegmenter)(network, preprocessing)
 
 
-def segmenters_in(tensors: Tensors) -> dict[str, tuple[str, int, Tensors]]:
+def segmenters_in(tensors: Tensors) -> dict[str, Tensors]:
     found = {}
     for prefix in [name.removesuffix(first) for name in tensors for first in _FIRST_LAYERS if name.endswith(first)]:
         own = {name: tensor for name, tensor in under(tensors, prefix).items() if name.startswith(_PARTS)}
-        if (last := own.get("classifier.4.weight")) is not None and last.ndim == 4:
-            head = "deeplabv3" if "classifier.0.project.0.weight" in own else "fcn"
-            body = "resnet101" if "backbone.layer3.22.conv1.weight" in own else "resnet50"
-            name = "deeplabv3_mobilenet_v3_large" if _FIRST_LAYERS[1] in own else f"{head}_{body}"
-            found[prefix] = name, len(last), own
+        if any(last in own and own[last].ndim == 4 for last in _LAST_LAYERS):
+            found[prefix] = own
     return found
 
 
-class TorchvisionSegmenter(Segmenter):
-    """Under its own keys. The first layer of its head is most of that head's work, so it counts as the backbone's."""
-
-    network: Any
-
-    @property
-    def head(self) -> nn.Module:
-        return nn.Sequential(*list(self.network.classifier)[1:])
-
-    def encode(self, x: Tensor) -> list[Tensor]:
-        return [self.network.classifier[0](self.network.backbone(x)["out"])]
-
-    def decode(self, maps: list[Tensor]) -> tuple[Tensor, Tensor]:
-        features = nn.Sequential(*list(self.network.classifier)[1:-1])(maps[0])
-        return features, self.network.classifier[-1](features).float()
+def recognise(tensors: Tensors, given: str | None) -> list[Recognised]:
+    """Loading confirms it."""
+    head = "deeplabv3" if "classifier.0.project.0.weight" in tensors else "fcn"
+    body = "resnet101" if "backbone.layer3.22.conv1.weight" in tensors else "resnet50"
+    if _FIRST_LAYERS[1] in tensors:
+        head, body = "lraspp" if _LAST_LAYERS[1] in tensors else "deeplabv3", "mobilenet_v3_large"
+    first, last = (next(tensors[key] for key in keys if key in tensors) for keys in (_FIRST_LAYERS, _LAST_LAYERS))
+    architecture = Architecture(library="torchvision", name=f"{head}_{body}")
+    found = Recognised(architecture, 1 if first.shape[1:2] == (1,) else 3, len(last), None, tensors, {})
+    return [found] if given in (None, architecture.name) else []

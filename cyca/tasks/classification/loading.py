@@ -5,27 +5,32 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from cyca.config.options import refuse_unused
 from cyca.data.labels import class_names, read_class_names
 from cyca.data.layout import Sample
-from cyca.errors import CycaError, UsageError, explain
+from cyca.errors import CycaError, UsageError
 from cyca.inference.black_boxes import open_black_box
 from cyca.models.backbones import Architecture
 from cyca.models.base import Preprocessing, make_preprocessing
-from cyca.models.checkpoints.foreign_classifiers import Recognised, recognise_classifier
+from cyca.models.checkpoints.foreign_classifiers import recognise_classifier
 from cyca.models.checkpoints.format import ModelCard, ModelCheckpoint, restore_model
+from cyca.models.checkpoints.recognition import Recognised
 from cyca.models.checkpoints.spec import ModelSpec
 from cyca.models.classifier import Classifier
 from cyca.models.folders.base import Opened
-from cyca.models.folders.files import open_folder
 from cyca.tasks.classification.preprocessing_search import PreprocessingSearch, states_normalisation
-from cyca.tasks.loading import check_count, own_model
+from cyca.tasks.loading import (
+    IMPORTED,
+    check_count,
+    check_runs,
+    missing,
+    open_if_folder,
+    own_model,
+    stated_preprocessing,
+    unprepared,
+)
 
 log = logging.getLogger(__name__)
 MOST_CANDIDATES = 4  # architectures with the same shapes, that are told apart on labelled images
-IMPORTED = {"name": "imported"}
 
 
 @dataclass(frozen=True)
@@ -56,9 +61,10 @@ def _settled(spec: ModelSpec, known: Sequence[Sample] | None) -> ModelCheckpoint
         search = PreprocessingSearch(known, foreign.orders, stated)
         return search.best_of(spec.path, foreign.candidates, foreign.fixed_size)
     elif spec.is_black_box:
-        raise UsageError(
-            f"{spec.ckpt} does not say how its images were prepared. Give {_missing(stated)}, and --crop, "
-            "--interpolation and --classes if it needs them. `cyca eval` finds these on labelled images."
+        raise unprepared(
+            spec,
+            stated,
+            "and --crop, --interpolation and --classes if it needs them. `cyca eval` finds these on labelled images",
         )
     elif first.card.architecture.provider.PRETRAINED and not states_normalisation(stated):
         raise UsageError(
@@ -66,10 +72,6 @@ def _settled(spec: ModelSpec, known: Sequence[Sample] | None) -> ModelCheckpoint
             f"cyca find them once: cyca export --ckpt {spec.ckpt} --src LABELLED_FOLDER --out model.safetensors"
         )
     return first
-
-
-def _missing(stated: dict[str, Any]) -> str:
-    return ", ".join(f"--{name}" for name in ("mean", "std", "size") if name not in stated)
 
 
 def load_for_scoring(spec: ModelSpec, samples: Sequence[Sample]) -> tuple[ModelCheckpoint, list[Sample]]:
@@ -97,12 +99,8 @@ def load_for_scoring(spec: ModelSpec, samples: Sequence[Sample]) -> tuple[ModelC
 def open_described(spec: ModelSpec, known: Sequence[Sample] | None) -> Opened | None:
     """A black box, or a library's folder. None for a file of weights alone."""
     if spec.is_black_box:
-        refuse_unused(f"{spec.ckpt}, which holds its network", arch=spec.arch, head=spec.head)
         return open_black_box(spec, len(read_class_names(spec.classes) if spec.classes else class_names(known or ())))
-    if spec.path.is_dir():
-        refuse_unused(f"{spec.ckpt}, which has a config", arch=spec.arch, head=spec.head, key=spec.key)
-        return open_folder(spec.path)
-    return None
+    return open_if_folder(spec)
 
 
 def _foreign(spec: ModelSpec, known: Sequence[Sample] | None) -> _Foreign:
@@ -133,21 +131,13 @@ def _orders(spec: ModelSpec, outputs: int, names: list[str] | None, known: Seque
 
 def _described(spec: ModelSpec, opened: Opened, known: Sequence[Sample] | None) -> _Foreign:
     orders = _orders(spec, opened.outputs, opened.stated.classes, known)
-    stated = opened.stated.preprocessing | spec.preprocessing
-    if opened.fixed_size and stated["size"] != opened.size:
-        raise UsageError(f"--size: {spec.ckpt} takes {opened.size[1]}x{opened.size[0]} images alone. Drop the option.")
+    stated = stated_preprocessing(spec, opened)
     preprocessing = _preprocessing(opened.architecture, opened.channels, {"size": opened.size} | stated)
     card = ModelCard(architecture=opened.architecture, preprocessing=preprocessing, classes=orders[0], recipe=IMPORTED)
     model = Classifier(opened.network, preprocessing).eval()
-    try:
-        with torch.no_grad():
-            model(model.example(1))
-    except (RuntimeError, AssertionError, ValueError) as error:
-        raise UsageError(f"--size: {spec.ckpt} cannot take {preprocessing} ({explain(error)}). Give its own.") from None
+    check_runs(spec, model)
     is_named = known is None or bool(spec.classes or opened.stated.classes)
-    return _Foreign(
-        [ModelCheckpoint(model, card)], orders, opened.fixed_size, stated, is_named and not _missing(stated)
-    )
+    return _Foreign([ModelCheckpoint(model, card)], orders, opened.fixed_size, stated, is_named and not missing(stated))
 
 
 def _restore(spec: ModelSpec, found: Recognised, classes: list[str]) -> ModelCheckpoint:

@@ -18,6 +18,7 @@ from cyca.errors import CycaError, UsageError
 from cyca.inference.folders import Batching, Summary
 from cyca.inference.onnx_graphs import Graph, bare_graph, image_graph
 from cyca.inference.predictors import Predictor, TorchPredictor, predictions
+from cyca.inference.programs import check_trusted
 from cyca.models.base import TaskModel
 from cyca.models.checkpoints.foreign_classifiers import recognise_classifier
 from cyca.models.checkpoints.format import ModelCheckpoint, is_whole_export
@@ -26,7 +27,7 @@ from cyca.runtime.distributed import Ranks
 from cyca.tasks.classification import TASK
 from cyca.tasks.classification.loading import load_classifier, load_for_scoring, load_runnable, open_described
 from cyca.tasks.classification.recalling import Recalling
-from cyca.tasks.serving import Serving
+from cyca.tasks.serving import Serving, facts_of
 
 LEAST_RECALLED = 32  # images; fewer take less time than finding the stem does
 
@@ -45,13 +46,15 @@ class ClassificationServing(Serving):
     def predictor_of(self, checkpoint: ModelCheckpoint) -> Predictor:
         if not self.model.is_black_box:
             return Classifying(checkpoint, self.device, self.precision)
-        refuse_unused(f"{self.model.path}, which fixes that", precision=self.precision != "float32" and self.precision)
+        self.refuse_precision()
         return Classifying(checkpoint, torch.device("cpu"), "float32")
 
     def classes_in(self, outputs: Tensor) -> Tensor:
         return outputs.argmax(1)
 
     def check_destination(self, out: Path | None, overlay: bool, piped: bool) -> None:
+        check_trusted(self.model)  # until then, a segmenter's program passes for a classifier's
+        refuse_unused("a classifier", mask_values=self.mask_values != "index")
         if out is not None or overlay:
             what = f"are for a segmenter's masks, and {self.model.path} is none"
             raise UsageError(f"--out and --overlay {what}. Use > classes.tsv.")
@@ -72,6 +75,7 @@ class ClassificationServing(Serving):
 
     def evaluate(self, layout: Layout, ignore: Sequence[str], shard: Shard, ranks: Ranks) -> dict[str, Any]:
         """Labels that have steered the model's preprocessing would flatter it, so their images are left out."""
+        check_trusted(self.model)
         is_export = is_whole_export(self.model.path)
         refuse_unused("a classifier", ignore=ignore, windows=None if is_export else self.windows)
         samples = labelled_samples(layout)
@@ -98,11 +102,7 @@ class ClassificationServing(Serving):
         return image_graph(card, _ImageToClasses(model), shapes, "probabilities", "class probabilities")
 
     def recognise(self) -> dict[str, Any]:
-        if opened := open_described(self.model, None):
-            stated = {"classes": opened.stated.classes, "preprocessing": opened.stated.preprocessing}
-            return {"network": str(opened.architecture), "outputs": opened.outputs} | stated
-        found = recognise_classifier(self.model)
-        return {"network": " or ".join(str(one.architecture) for one in found), "outputs": found[0].classes}
+        return facts_of(open_described(self.model, None) or recognise_classifier(self.model))
 
 
 def predictor_at(model: ModelSpec, device: torch.device) -> Predictor:

@@ -1,6 +1,5 @@
 """Images with masks: checking every pair, and reading masks as a model's class indices."""
 
-import io
 import logging
 import re
 from collections import Counter
@@ -10,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from cyca.data import label_maps
@@ -24,9 +22,11 @@ from cyca.errors import CycaError
 from cyca.io.files import digest_of_bytes, digest_of_file
 from cyca.io.images import read_file
 from cyca.io.pixels import resize_labels
+from cyca.models.checkpoints.format import StoredValues
 from cyca.runtime.progress import progress
 from cyca.runtime.threads import in_threads
 from cyca.tasks.segmentation.mask_contents import Contents, Values, contents_of
+from cyca.tasks.segmentation.mask_values import stored_values
 
 log = logging.getLogger(__name__)
 _STREET_TAG = re.compile(r"(labeltrainids|_gt(fine|coarse)_labelids)\.\w+$")
@@ -125,6 +125,11 @@ class Masks:
             if sample.path in self._contents:
                 self._count(sample, self.frequencies[row])
         return self
+
+    def stored_values(self) -> StoredValues:
+        """How the files hold each class. Where they go by several class lists, the one that most go by counts."""
+        reading = max(self._readings.values(), key=lambda one: len(one.values.contents))
+        return stored_values(reading.values, reading.indices, label_maps.colours_for(self.classes, self.colours))
 
     def misfits(self) -> list[tuple[str, str]]:
         """The masks of another size than their images, with both sizes."""
@@ -250,14 +255,6 @@ class MaskedSet(Dataset):
 
     def frequencies_of(self, indices: Tensor) -> Tensor:
         return self._frequencies[self._rows[indices]]
-
-
-def encode_mask(mask: np.ndarray, colours: Sequence[Colour]) -> bytes:
-    """A palette PNG: its indices are the classes, and it shows in their colours."""
-    image, buffer = Image.fromarray(mask), io.BytesIO()
-    image.putpalette(np.array(colours, np.uint8).tobytes().ljust(768, b"\0"))
-    image.save(buffer, "png", compress_level=1)
-    return buffer.getvalue()
 
 
 def overlaid(pixels: np.ndarray, mask: np.ndarray, colours: Sequence[Colour]) -> np.ndarray:

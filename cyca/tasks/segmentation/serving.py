@@ -24,28 +24,38 @@ from cyca.io.images import Image, decode, encode, read_input
 from cyca.io.journal import OutputFolder
 from cyca.io.pixels import resize_labels
 from cyca.models.base import TaskModel
-from cyca.models.checkpoints.format import ModelCheckpoint, SegmenterCard
+from cyca.models.checkpoints.foreign_segmenters import recognise_segmenter
+from cyca.models.checkpoints.format import ModelCheckpoint, SegmenterCard, StoredValues, is_whole_export
+from cyca.models.checkpoints.spec import ModelSpec
 from cyca.models.decoder import resized
 from cyca.models.segmenter import Segmenter
 from cyca.runtime.distributed import Ranks
 from cyca.tasks.segmentation import TASK
-from cyca.tasks.segmentation.loading import load_segmenter, recognise_segmenter
-from cyca.tasks.segmentation.masks import Masks, encode_mask, overlaid
+from cyca.tasks.segmentation.loading import load_runnable, load_segmenter, open_described
+from cyca.tasks.segmentation.mask_values import class_list, encode_mask
+from cyca.tasks.segmentation.masks import Masks, overlaid
+from cyca.tasks.segmentation.scores import BOUNDARY_COUNTS, boundary_counts, more_scores
 from cyca.tasks.segmentation.windows import logits_of, mask_of, window_counts
-from cyca.tasks.serving import Serving
+from cyca.tasks.serving import Serving, facts_of
 
 log = logging.getLogger(__name__)
 
 
 class SegmentationServing(Serving):
-    task = TASK
+    task, more_counts = TASK, BOUNDARY_COUNTS
 
     def load(self, samples: Sequence[Sample] = (), labelled: Layout | None = None) -> ModelCheckpoint:
         masks = Masks([labelled]) if labelled is not None and has_masks(labelled) else None
         return load_segmenter(self.model, getattr(masks or labelled, "samples", samples), masks)
 
+    def load_to_run(self, samples: Sequence[Sample]) -> ModelCheckpoint:
+        return load_runnable(self.model, samples)
+
     def predictor_of(self, checkpoint: ModelCheckpoint) -> Predictor:
-        return Segmenting(checkpoint, self.device, self.precision, self.windows)
+        if not self.model.is_black_box:
+            return Segmenting(checkpoint, self.device, self.precision, self.windows)
+        self.refuse_precision()
+        return Segmenting(checkpoint, torch.device("cpu"), "float32", self.windows)
 
     def classes_in(self, outputs: Tensor) -> Tensor:
         return outputs
@@ -60,16 +70,18 @@ class SegmentationServing(Serving):
         predictor, ckpt = self.predictor(layout.samples), self.model.path
         card = predictor.card.model_dump(mode="json")
         settings = [digest_of_file(ckpt), card, self.model.key, self.precision, self.windows]
+        values = self._values_to_write(predictor.card)
+        settings += [self.mask_values] * bool(values)  # the default adds nothing, so earlier masks still count as done
         fingerprint = digest_of_bytes(json.dumps(settings).encode())
         jobs = [_mask_job(sample, fingerprint, overlay) for sample in layout.distinct]
         predictor.expect(len(jobs))
-        names = Sample(str(ckpt), "classes.txt"), "".join(f"{name}\n" for name in card["classes"]).encode()
+        names = Sample(str(ckpt), "classes.txt"), class_list(card["classes"], values).encode()
         outputs = OutputFolder(out, [str(ckpt), *layout.paths])
         summary = write_folder(
             layout,
             jobs,
             outputs,
-            lambda publish: _MaskWriting(predictor, publish),
+            lambda publish: _MaskWriting(predictor, publish, values),
             "Segmenting",
             batching,
             made=[names],
@@ -77,22 +89,33 @@ class SegmentationServing(Serving):
         log_summary(summary)
         return summary
 
+    def _values_to_write(self, card: Any) -> StoredValues | None:
+        if self.mask_values == "source" and card.mask_values is None:
+            remedy = f"Show it some: cyca export --ckpt {self.model.ckpt} --src MASKED_FOLDER --out model.safetensors"
+            remedy = "Drop the option." if self.model.is_black_box else remedy
+            raise UsageError(f"--mask-values: {self.model.ckpt} does not say what its source's masks held. {remedy}")
+        return card.mask_values if self.mask_values == "source" else None
+
     def evaluate(self, layout: Layout, ignore: Sequence[str], shard: Shard, ranks: Ranks) -> dict[str, Any]:
-        predictor: Any = self.predictor() if self.model.is_onnx else None  # its options are checked first
+        predictor: Any = self.predictor() if is_whole_export(self.model.path) else None  # options come first
         if not has_masks(layout):
             raise UsageError(f"--src: {layout.src} has no masks to score a segmenter on. Name them with --masks.")
         (masks := Masks([layout])).check_files()
         if predictor is not None:
             masks.interpret([*predictor.card.ignore, *ignore], predictor.card.classes).check()
         else:
-            predictor = self.predictor_of(load_segmenter(self.model, masks.samples, masks, ignore, search=False))
+            predictor = self.predictor_of(load_runnable(self.model, masks.samples, masks, ignore, search=False))
 
         def compare(sample: Sample, mask: np.ndarray) -> tuple[object, np.ndarray]:
             truth, found = torch.from_numpy(masks.read(sample))[None], torch.from_numpy(mask)[None]
             found = found if found.shape == truth.shape else resize_labels(found, truth.shape[1:])
-            return ..., confusion_matrix(truth, found, len(masks.classes))
+            borders = boundary_counts(truth[0].numpy(), found[0].numpy(), len(masks.classes))
+            return ..., np.hstack([confusion_matrix(truth, found, len(masks.classes)), borders])
 
         return self.score(masks.samples, predictor, compare, shard, ranks)
+
+    def more_scores(self, confusion: np.ndarray, counts: np.ndarray, classes: list[str]) -> dict[str, Any]:
+        return more_scores(confusion, counts, classes)
 
     def graph(self, checkpoint: Any, bare: bool) -> Graph:
         model, card, (high, wide) = checkpoint.network.eval(), checkpoint.card, checkpoint.card.frame
@@ -105,8 +128,20 @@ class SegmentationServing(Serving):
         return graph
 
     def recognise(self) -> dict[str, Any]:
-        architecture, outputs, _ = recognise_segmenter(self.model)
-        return {"network": str(architecture), "outputs": outputs}
+        return facts_of(open_described(self.model, None) or recognise_segmenter(self.model))
+
+
+def segmenter_at(
+    model: ModelSpec, device: torch.device, samples: Sequence[Sample], masks: Masks | None = None
+) -> Predictor:
+    """Of any segmenter that can be run, for images like `samples`.
+
+    `masks` of its own domain settle and check how someone else's is fed, and are left reading as its classes.
+    """
+    serving = SegmentationServing(model, torch.device(model.device_for(str(device))))
+    if masks is None or is_whole_export(model.path):
+        return serving.predictor(samples)
+    return serving.predictor_of(load_runnable(model, samples, masks))
 
 
 class Segmenting(TorchPredictor):
@@ -144,10 +179,11 @@ def _mask_job(sample: Sample, settings: str, overlay: bool) -> Job:
 class _MaskWriting:
     """The pipeline's processor."""
 
-    def __init__(self, predictor: Predictor, publish: Publish) -> None:
+    def __init__(self, predictor: Predictor, publish: Publish, values: StoredValues | None) -> None:
         assert isinstance(predictor.card, SegmenterCard)
         self.predictor, self.device, self.publish, self.card = predictor, predictor.device, publish, predictor.card
         self.batch_size, self.run = predictor.batch_size, predictor.run
+        self.values = values or StoredValues(levels=list(range(len(self.card.classes))), colours=self.card.colours)
 
     def load(self, job: Job) -> Loaded[tuple[np.ndarray, str]]:
         data = read_input(job.sample.path)
@@ -160,7 +196,7 @@ class _MaskWriting:
             pixels = np.interp(pixels, self.card.preprocessing.input_range or (0, 65_535), (0, 255)).astype(np.uint8)
         for other in job.more:
             self.publish(other, digest, encode(Image(overlaid(pixels, result, self.card.colours)), "jpeg"))
-        self.publish(job, digest, encode_mask(result, self.card.colours))
+        self.publish(job, digest, encode_mask(result, self.values))
         return {}
 
 
