@@ -11,7 +11,7 @@ from torch.nn import functional as F
 MEAN, STD = 0.5, 0.25
 STATED = "--mean", MEAN, "--std", STD
 NAMES = ["ground", "box", "disc"]
-QUICK = "augmentations = []\nbatch_size = 2\nguard = false\n"
+QUICK = "augmentations = []\nbatch_size = 2\nguard = false\nlearning_rate = 1e-4\n"
 
 
 def smp_model(decoder="Unet", encoder="mobilenet_v2", **options):
@@ -63,7 +63,10 @@ def fitted(network, last, folder):
     rows = F.unfold(seen[0], last.kernel_size, padding=last.padding).mT.flatten(0, 1).double()
     rows, labels = F.pad(rows, (0, 1), value=1), F.interpolate(masks, seen[0].shape[2:], mode="nearest-exact")
     wanted = (labels.reshape(-1, 1) == torch.tensor([0, 1, 2] if last.out_channels == 3 else [255])) * 2.0 - 1
-    solved = torch.linalg.solve(rows.T @ rows + torch.eye(rows.shape[1]), rows.T @ wanted.double())
+    evened = rows / labels.flatten().bincount()[labels.flatten().long(), None].clamp(min=30)
+    gram = evened.T @ rows
+    ridge = 1e-2 * gram.diagonal()[:-1].mean() * torch.eye(len(gram))
+    solved = torch.linalg.solve(gram + ridge, evened.T @ wanted.double())
     last.weight.copy_(solved[:-1].T.reshape(last.weight.shape)), last.bias.copy_(solved[-1])
     return network
 
@@ -75,7 +78,8 @@ def assert_segments_as(network, ckpt, *options, src="src", threshold=0.0):
     cyca(*command, "--precision", "float32", *options)
     outputs = outputs_of(network.eval(), images_in(src))
     expected = outputs.argmax(1) if outputs.shape[1] > 1 else (outputs[:, 0] > threshold).long()
-    assert len(expected.unique()) > 1 and (stacked("out")[..., 0] == expected).float().mean() > 0.995
+    assert len(expected.unique()) > 1
+    assert (stacked("out")[..., 0] == expected).float().mean() > 0.995
 
 
 def trained_on(ckpt, *options, command="adapt --tgt src/images", config="", out="a.safetensors"):

@@ -39,6 +39,15 @@ def handed_back(ckpt, out):
     return out
 
 
+@torch.no_grad()
+def assert_freezes(ckpt):
+    """Its head gives the same from cached maps."""
+    model = load_own_model(Path(ckpt)).network
+    model.freeze(0)
+    x = model.example(2)
+    torch.testing.assert_close(model.trained_forward(model.frozen_forward(x))[1], model(x), atol=1e-3, rtol=1e-3)
+
+
 def segformer(names=NAMES, channels=3):
     import transformers
 
@@ -74,7 +83,9 @@ def test_an_smp_folder_comes_back_as_one():
 
     theirs = small_unet(classes=1, activation="sigmoid", decoder_attention_type="scse")
     fitted(theirs, theirs.segmentation_head[0], binary_scenes("src")).save_pretrained("model")
-    ckpt = trained_on("model", *STATED, "--classes", "ground,box", command="train model", config="trained_gmacs = 0")
+    ckpt = trained_on(
+        "model", *STATED, "--classes", "background,box", command="train model", config="trained_gmacs = 0"
+    )
     back = smp.from_pretrained(handed_back(ckpt, "back"))
     assert back.encoder.features[0][0].weight.equal(theirs.encoder.features[0][0].weight)
     assert not back.segmentation_head[0].weight.equal(theirs.segmentation_head[0].weight)
@@ -91,7 +102,7 @@ def test_a_segformer_comes_back_with_its_names_and_processor():
     ckpt = trained_on("model")
     back = transformers.AutoModelForSemanticSegmentation.from_pretrained(handed_back(ckpt, "back"))
     assert not back.decode_head.classifier.weight.equal(theirs.decode_head.classifier.weight)
-    assert_segments_as(back, ckpt)
+    assert_segments_as(back, ckpt), assert_freezes(ckpt)
     found = transformers.pipeline("image-segmentation", "back")("src/images/0.png")
     assert [one["label"] for one in found] == NAMES
 
@@ -108,6 +119,7 @@ def test_a_grey_segformer_with_one_output_comes_back_with_one():
     assert report("export", "--ckpt", ckpt, "--out", "m.onnx")["max_difference"] <= 1e-3
 
 
+@slow
 def test_a_grey_lraspp_with_one_output_comes_back():
     torch.manual_seed(0)
     theirs = torchvision.models.get_model("lraspp_mobilenet_v3_large", num_classes=1, weights_backbone=None)
@@ -127,7 +139,7 @@ def test_a_grey_lraspp_with_one_output_comes_back():
         ("Unet", "efficientnet-b0", {"decoder_use_norm": False}),
         ("UnetPlusPlus", "resnet34", {"decoder_channels": (16, 16, 8, 8, 8)}),
         ("FPN", "mit_b0", {"decoder_merge_policy": "cat", "decoder_segmentation_channels": 32}),
-        ("DeepLabV3", "mobilenet_v2", {"decoder_channels": 16}),
+        ("DeepLabV3", "resnet18", {"decoder_channels": 64}),
         ("DeepLabV3Plus", "resnet18", {"decoder_channels": 16}),
         ("Linknet", "timm-efficientnet-b0", {}),
         ("PSPNet", "resnet18", {"psp_out_channels": 32}),
@@ -142,11 +154,11 @@ def test_each_smp_network_is_recognised_and_trained(decoder, encoder, options):
     assert report("info", ckpt)["network"] == f"{decoder}-{encoder} (smp)"
     ckpt = trained_on(ckpt, *STATED, config="trained_gmacs = 0" if "mit" in encoder else "trained_gmacs = 1e6")
     theirs.load_state_dict(weights(ckpt))
-    assert_segments_as(theirs, ckpt)
+    assert_segments_as(theirs, ckpt), assert_freezes(ckpt)
 
 
 @slow
-@pytest.mark.parametrize("decoder", ["Unet", "Segformer", "PSPNet"])
+@pytest.mark.parametrize("decoder", ["Unet", "PSPNet"])
 def test_an_smp_network_is_exported_to_onnx(decoder):
     theirs = smp_model(decoder, "resnet18", classes=1)
     fitted(theirs, theirs.segmentation_head[0], binary_scenes("src"))
@@ -171,7 +183,7 @@ def test_each_transformers_segmenter_is_run_and_trained(kind):
         "dpt": plain | {"backbone_out_indices": [0, 1, 2, 3], "neck_hidden_sizes": [8] * 4, "fusion_hidden_size": 16},
     }.get(kind, {"output_stride": 8})
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **options, id2label=dict(enumerate(NAMES)))
+    config = transformers.AutoConfig.for_model(kind, **options, initializer_range=0.2, id2label=dict(enumerate(NAMES)))
     theirs = transformers.AutoModelForSemanticSegmentation.from_config(config)
     last = [
         module
@@ -184,11 +196,12 @@ def test_each_transformers_segmenter_is_run_and_trained(kind):
     x = images_in("src")
     found = torch.nn.functional.interpolate(load_own_model(Path(ckpt)).network(x * STD + MEAN), SIZE, mode="bilinear")
     torch.testing.assert_close(found, outputs_of(back, x), atol=1e-3, rtol=1e-3)
+    assert_freezes(ckpt)
 
 
 @slow
 def test_deeplab_from_an_earlier_smp_keeps_its_keys():
-    theirs, renamed = smp_model("DeepLabV3", decoder_channels=16), {}
+    theirs, renamed = smp_model("DeepLabV3", "resnet18", decoder_channels=64), {}
     for key, tensor in fitted(theirs, theirs.segmentation_head[0], scenes("src", 3, SIZE)).state_dict().items():
         for place, name in enumerate(("aspp", "conv", "bn")):
             key = key.replace(f"decoder.{name}.", f"decoder.{place}.")

@@ -4,11 +4,13 @@ import inspect
 import logging
 import math
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from cyca.errors import CycaError, UsageError, explain
 from cyca.models.backbones import UsualInput
@@ -25,6 +27,13 @@ PRETRAINED = True
 CLASSIFIERS: dict[str, str] = {}
 # Besides those that a class declares. Any other would be handed to timm, where some name files to load.
 _PASSED_ON = {"decoder_use_batchnorm", "psp_use_batchnorm", "img_size"}
+
+
+class _RealRates(TorchFunctionMode):
+    """The MiT encoders read their dropout rates from a tensor, which would hold none on the meta device."""
+
+    def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*args, **(kwargs or {}) | ({"device": "cpu"} if function is torch.linspace else {}))
 
 
 def _library() -> Any:
@@ -78,7 +87,7 @@ def network(name: str, channels: int, outputs: int, options: dict[str, Any], pre
     if unknown := options.keys() - inspect.signature(kind.__init__).parameters.keys() - _PASSED_ON:
         raise ValueError(f"cyca does not pass on {min(unknown)}")
     given = {"encoder_name": encoder, "encoder_weights": "imagenet" if pretrained else None}
-    with warnings.catch_warnings(action="ignore"):  # of spellings that the model's owner chose
+    with _RealRates(), warnings.catch_warnings(action="ignore"):  # of spellings that the model's owner chose
         return kind(**options | given | {"in_channels": channels, "classes": outputs})
 
 
