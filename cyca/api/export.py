@@ -20,6 +20,7 @@ from cyca.models.checkpoints.format import (
     METADATA_KEY,
     GeneratorCheckpoint,
     ModelCheckpoint,
+    check_has_weights,
     kind_of,
     load_generator,
 )
@@ -67,7 +68,8 @@ def export(
         refuse_unused("a bare graph", windows=windows)
     checkpoint: Any
     graph_of: Callable[[Any, bool], Graph]
-    if not model.is_black_box and kind_of(model.path, model.arch) == "generator":
+    check_has_weights(model.path)
+    if kind_of(model.path, model.arch) == "generator":
         refuse_unused("a generator", windows=windows, src=src, **hints)
         if form not in ("onnx", "safetensors"):
             raise UsageError(f"--out: {ckpt} is a generator. Name a .onnx or .safetensors file, with no --format.")

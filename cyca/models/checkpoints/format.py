@@ -284,10 +284,14 @@ def restore_model(card: ModelCard, tensors: Tensors, path: Path) -> ModelCheckpo
     return ModelCheckpoint(model.eval(), card, unused)
 
 
-def load_own_model(path: Path) -> ModelCheckpoint | None:
-    """None for a file that cyca did not write."""
+def check_has_weights(path: Path) -> None:
     if kind := "an ONNX file" if path.suffix.lower() == ".onnx" else program_in(path) and "a program":
         raise CycaError(f"{path} is {kind}, which can only be run. Use the weights that it came from.")
+
+
+def load_own_model(path: Path) -> ModelCheckpoint | None:
+    """None for a file that cyca did not write."""
+    check_has_weights(path)
     if path.is_dir() or METADATA_KEY not in (metadata := read_metadata(path)):
         return None
     card = read_card(metadata, path)

@@ -1,6 +1,7 @@
 """transformers' classifiers and segmenters. Only the library's own classes are built, from the fields they declare."""
 
 import dataclasses
+import importlib
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -77,7 +78,7 @@ def configs(card: ModelCard, network: nn.Module) -> dict[str, Config]:
 def _classes(path: Path) -> dict[str, tuple[str, ...]]:
     """Their names, by model type. Classifiers come first."""
     try:
-        from transformers.models.auto import modeling_auto
+        modeling_auto = importlib.import_module("transformers.models.auto.modeling_auto")
     except ImportError:
         raise CycaError(f"{path} is a transformers model. Run `pip install 'cyca[transformers]'`.") from None
     listed = modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
