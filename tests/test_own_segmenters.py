@@ -26,6 +26,7 @@ from helpers import ROOT, cyca, load, report, scenes, weights, write
 from cyca.models.checkpoints.format import load_own_model
 
 SIZE = 64, 64
+FROZEN = {"command": "train model", "config": "trained_gmacs = 0"}
 slow = pytest.mark.slow
 
 
@@ -83,9 +84,7 @@ def test_an_smp_folder_comes_back_as_one():
 
     theirs = small_unet(classes=1, activation="sigmoid", decoder_attention_type="scse")
     fitted(theirs, theirs.segmentation_head[0], binary_scenes("src")).save_pretrained("model")
-    ckpt = trained_on(
-        "model", *STATED, "--classes", "background,box", command="train model", config="trained_gmacs = 0"
-    )
+    ckpt = trained_on("model", *STATED, "--classes", "background,box", **FROZEN)
     back = smp.from_pretrained(handed_back(ckpt, "back"))
     assert back.encoder.features[0][0].weight.equal(theirs.encoder.features[0][0].weight)
     assert not back.segmentation_head[0].weight.equal(theirs.segmentation_head[0].weight)
@@ -112,7 +111,7 @@ def test_a_grey_segformer_with_one_output_comes_back_with_one():
     import transformers
 
     binary_scenes("src", grey=True), segformer(["box"], 1)
-    ckpt = trained_on("model", config="trained_gmacs = 0")
+    ckpt = trained_on("model", **FROZEN)
     back = transformers.AutoModelForSemanticSegmentation.from_pretrained(handed_back(ckpt, "back"))
     assert back.config.id2label == {0: "box"}
     assert_segments_as(back, ckpt)
@@ -152,7 +151,7 @@ def test_each_smp_network_is_recognised_and_trained(decoder, encoder, options):
     theirs = smp_model(decoder, encoder, **options)
     ckpt = saved(fitted(theirs, theirs.segmentation_head[0], scenes("src", 3, SIZE)))
     assert report("info", ckpt)["network"] == f"{decoder}-{encoder} (smp)"
-    ckpt = trained_on(ckpt, *STATED, config="trained_gmacs = 0" if "mit" in encoder else "trained_gmacs = 1e6")
+    ckpt = trained_on(ckpt, *STATED, **FROZEN if "mit" in encoder else {"config": "trained_gmacs = 1e6"})
     theirs.load_state_dict(weights(ckpt))
     assert_segments_as(theirs, ckpt), assert_freezes(ckpt)
 
