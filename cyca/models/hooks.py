@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 
@@ -23,7 +24,8 @@ def input_of(module: nn.Module, run: Callable[[], object]) -> Any:
 
     def stop(module: nn.Module, inputs: tuple) -> None:
         reached.append(inputs[0])
-        raise _Reached
+        if not torch.compiler.is_exporting():  # the exporter cannot follow an exception, and drops unused work
+            raise _Reached
 
     with before(module, stop), contextlib.suppress(_Reached):
         run()
