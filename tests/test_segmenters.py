@@ -142,10 +142,18 @@ def test_the_onnx_file_takes_a_1080p_frame_for_one_view_too(trained):
     assert min(miou("m.safetensors", "large"), miou("m.onnx", "large")) > 0.8
 
 
-def test_masks_do_not_depend_on_how_many_classes_are_compared_at_once(monkeypatch):
-    logits = torch.randn(1, 7, 5, 6)
-    monkeypatch.setattr(windows, "FLOATS_AT_ONCE", 1000)
-    assert windows.mask_of(logits, (20, 21)).equal(windows.resized(logits, (20, 21)).argmax(1).byte())
+@pytest.mark.parametrize(("counts", "size"), [((1, 1), (20, 21)), ((4, 2), (131, 50)), ((3, 1), (9, 14))])
+def test_masks_do_not_depend_on_how_much_is_compared_at_once(monkeypatch, counts, size):
+    torch.manual_seed(0), monkeypatch.setattr(windows, "FLOATS_AT_ONCE", 1000)
+    pixels, network = torch.randint(256, (2, *size, 3), dtype=torch.uint8), torch.nn.Conv2d(3, 7, 5, 3, 2, bias=False)
+    arguments = pixels, network, Preprocessing(size=(27, 24), mean=(0,) * 3, std=(1,) * 3), counts
+    assert windows.masks_of(*arguments).equal(windows.resized(windows.logits_of(*arguments), size).argmax(1).byte())
+
+
+def test_one_window_fades_into_the_next():
+    pixels, preprocessing = torch.zeros(1, 16, 28, 1).byte(), Preprocessing(size=(16, 16), mean=(0,), std=(1,))
+    joined = windows.logits_of(pixels, lambda x: x + torch.tensor([0, 8.0]).view(2, 1, 1, 1), preprocessing, (1, 2))
+    assert joined[0, 0, 5].tolist() == [0] * 12 + [1, 3, 5, 7] + [8] * 12
 
 
 def test_adapting_helps_and_never_reads_target_masks(trained):

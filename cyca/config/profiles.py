@@ -17,7 +17,8 @@ class Profile:
     trained_gmacs: float = _size(0.85, "GMACs at the end of a pretrained classifier that are trained")
     head_only_gmacs: float = _size(2.5, "GMACs of a classifier above which the default `adapt` only fits its head")
     caches_features: bool = _size(True, "Whether frozen layers see a few cached views of each image, not new ones")
-    window_pixels: int = _size(180_000, "Pixels at which a new segmenter sees a frame")  # 480x360 just fits
+    window_pixels: int = _size(180_000, "Pixels at which a new segmenter's backbone sees a frame")  # 480x360 just fits
+    detail_pixels: int = _size(2**20, "Pixels at which its decoder sees a frame, if the backbone is a ViT")
     trained_macs_per_pixel: float = _size(50_000, "MACs a pixel up to which a segmenter is not frozen")  # ResNet-18
     crop_pixels: float = _size(224**2, "Pixels of such a segmenter's training crops")
     pseudo_labelled_images: int = _size(600, "Target images that a separate teacher labels")
@@ -36,6 +37,7 @@ PROFILES = {
         trained_gmacs=3.0,
         head_only_gmacs=math.inf,
         window_pixels=2**19,
+        detail_pixels=2**22,
         trained_macs_per_pixel=math.inf,
         crop_pixels=math.inf,
         caches_features=False,

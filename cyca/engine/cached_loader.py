@@ -80,7 +80,8 @@ class CachedLoader(Loader):
     def take(self, positions: Tensor, view: View) -> tuple[Tensor, Tensor]:
         if view == "strong" and self.views > 1:  # beside close-ups, the whole frame counts too
             positions = positions + len(self) * torch.randint(int(not self.crops), self.views, positions.shape)
-        return self._held[0][positions], self._held[1][positions]
+        held, labels = self._held
+        return (held[positions], labels[positions]) if view == "clean" else self.plain.parts_of(held, labels, positions)
 
     def prepare(self, x: Tensor, labels: Tensor, view: View) -> tuple[Tensor, Tensor]:
         return x if torch.is_autocast_enabled(x.device.type) else x.float(), labels

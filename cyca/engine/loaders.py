@@ -109,6 +109,10 @@ class Loader:
         )
         return x, labels if grid is None else self.objective.follow(labels, grid)
 
+    def parts_of(self, held: Tensor, labels: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """What a step learns from, of these rows of the frozen layers' output."""
+        return held[rows], labels[rows]
+
     def disturb(self, x: Tensor) -> Tensor:
         """Make a prepared view harder, without moving anything in it."""
         return x

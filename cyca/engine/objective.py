@@ -14,6 +14,10 @@ class Objective(Protocol):
     def loss(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0, balance: float = 0.0) -> Tensor:
         """`balance` evens out what drawing images cannot: the classes within an image."""
 
+    def overlap(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The Dice loss. Only masks have one."""
+        return logits.new_zeros(())
+
     def each_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The plain cross-entropy of each image."""
 

@@ -35,6 +35,7 @@ class Request:
     tensorboard: bool = False
     tutor: ModelSpec | None = None  # a --ckpt that only teaches; `model` then describes its student
     descriptions: dict[str, str] = field(default_factory=dict)  # of the classes that --classes names
+    detailed: bool = True  # whether a new segmenter may get the decoder that sees every pixel
     started: float = field(default_factory=time.monotonic)
 
     @property

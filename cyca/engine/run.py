@@ -95,6 +95,10 @@ class Run(contextlib.ExitStack):
         files = [self.folder / f"state-{stage}.safetensors" for stage in stages]
         return self.ranks.on_leader(lambda: not self._afresh and any(map(Path.exists, files)))
 
+    def began_with(self, feature: str) -> bool:
+        """False only for a run that an earlier release began, without this feature."""
+        return self.ranks.on_leader(lambda: self._notes["kept"].setdefault(feature, self._afresh or not self.has_state))
+
     def seconds_left(self, spent: float | None = None) -> float | None:
         if self.budget.seconds is None:
             return None

@@ -14,6 +14,7 @@ from cyca.models.base import TaskModel
 # A class under this frequency is held near where it began, give or take this much on a log scale.
 RARE, LEEWAY = 0.04, 0.15
 COUNTING_RATE, BIAS_RATE, MOST_BIAS = 0.04, 0.03, 3  # slow, since one batch shows few of the rare classes
+MOST_GAIN = 8  # a channel that is nearly flat in one batch would otherwise blow up
 NEGLIGIBLE = 5e-4  # of the pixels
 
 
@@ -21,6 +22,7 @@ class MeanTeacherSettings(Alignment, frozen=True):
     alignment: Weight = 0.01
     gate: Fraction = setting(0.6, "Alignment counts only while the discriminator's accuracy is this high.")
     consistency: Weight = setting(1.0, "The weight of the loss on pseudo-labels.")
+    dice: Weight = setting(0.0, "The weight of the Dice loss on the source.")
     confidence: Fraction = setting(0.0, "The probability that a pseudo-label needs.")
     target_balance: Fraction = setting(0.3, "`balance` for pseudo-labels. Too much makes small things swell.")
     mixing: Fraction = setting(0.5, "The fraction of a source image's classes that is pasted on a target (ClassMix).")
@@ -88,6 +90,8 @@ class MeanTeacher(Method):
                 target, pseudo_labels, 0.0, settings.balance if taught else settings.target_balance
             ),
         }
+        if settings.dice:
+            losses["task"] = losses["task"] + settings.dice * objective.overlap(source, ys)
         # Until the matched source has mended the teacher's grossest mistakes, its labels would only set them fast.
         total = (
             losses["task"]
@@ -116,7 +120,7 @@ def _towards(xs: Tensor, xt: Tensor, reach: float) -> Tensor:
         torch.std_mean(x[:, :, ::2, ::2].float(), (0, 2, 3), keepdim=True) for x in (xs, xt)
     )
     part = (reach * torch.rand(len(xs), 1, 1, 1, device=xs.device)).clamp(max=1)
-    gain = ((wanted_spread + 1e-3) / (spread + 1e-3)) ** part
+    gain = ((wanted_spread + 1e-3) / (spread + 1e-3)).clamp(max=MOST_GAIN) ** part
     return torch.addcmul((torch.lerp(mean, wanted_mean, part) - gain * mean).to(xs.dtype), xs, gain.to(xs.dtype))
 
 

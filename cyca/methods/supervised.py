@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cyca.config.schema import Fraction, Optimisation, Positive, setting
+from cyca.config.schema import Fraction, Optimisation, Positive, Weight, setting
 from cyca.engine.loaders import Loader
 from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam, model_groups
 from cyca.methods.ascent import Ascent, ascend
@@ -13,6 +13,7 @@ from cyca.models.base import TaskModel
 class Supervision(Optimisation, frozen=True):
     ascent_share: Fraction = setting(0.0, "The fraction of each batch that takes one step of M-ADA's ascent.")
     ascent_levels: Positive = setting(2.0, "The size of that step, in levels of 255.")
+    dice: Weight = setting(0.0, "For a segmenter, the weight of the Dice loss.")
 
     def unused(self) -> set[str]:
         return set() if self.ascent_share else {"ascent_levels"}
@@ -43,8 +44,9 @@ class Supervised(Method):
             one_step = Ascent(ascent_steps=1, ascent_levels=self.settings.ascent_levels)
             x = torch.cat([ascend(x[:count], y[:count], self.model.eval(), self.source.objective, one_step), x[count:]])
             self.model.train()
-        loss = self.source.objective.loss(
-            self.model.trained_forward(x)[1], y, self.settings.smoothing, self.settings.balance
-        )
+        objective, logits = self.source.objective, self.model.trained_forward(x)[1]
+        loss = objective.loss(logits, y, self.settings.smoothing, self.settings.balance)
+        if self.settings.dice:
+            loss = loss + self.settings.dice * objective.overlap(logits, y)
         update(loss, self.optimisers[0])
         return {"task": loss}

@@ -30,6 +30,8 @@ class Preprocessing(BaseModel, frozen=True, extra="forbid"):
     # does. `squash` resizes to the crop's shape first. `bgr` reverses the channels, after all else.
     crop_mode: Literal["center", "floor", "squash"] = Field("center", exclude_if=lambda mode: mode == "center")
     bgr: bool = Field(False, exclude_if=lambda bgr: not bgr)
+    # Format version 4, for a segmenter whose decoder sees all of `size`: the size at which its backbone sees that.
+    backbone_size: tuple[Side, Side] | None = Field(None, exclude_if=lambda size: size is None)
 
     @model_validator(mode="after")
     def _check_channels(self) -> Preprocessing:

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from cyca.models.base import Preprocessing, TaskModel, trace_work
 from cyca.models.decoder import Decoder, resized, snapped
+from cyca.models.detail import DetailDecoder, detail_of
 from cyca.models.small import Size
 
 DECODERS = {True: (160, 0.15), False: (64, 0.0)}  # width and dropout, by whether the backbone is pretrained
@@ -20,6 +21,7 @@ class Segmenter(TaskModel):
 
     takes_crops = is_dense = True
     snaps = False
+    sees_every_pixel = False  # and so learns from crops of its frozen layers' output
     unit = 32  # of such crops' sides
 
     def encode(self, x: Tensor) -> list[Tensor]:
@@ -42,7 +44,7 @@ class Segmenter(TaskModel):
             size = scaled(size, math.prod(size), self.unit, 2)
             if inner is not None:
                 inner.set_input_size(size)
-            twin.preprocess_as(self.preprocessing.model_copy(update={"size": size}))
+            twin.preprocess_as(self.preprocessing.model_copy(update={"size": size, "backbone_size": None}))
         twin.snaps = False
         return twin.requires_grad_(False)
 
@@ -118,6 +120,30 @@ class DecodedBackbone(Segmenter):
     def decode(self, maps: list[Tensor]) -> tuple[Tensor, Tensor]:
         features, logits = self.network.decoder(maps[:-1], maps[-1])
         return features, snapped(logits, maps[-1]) if self.snaps and not self.training else logits
+
+
+class DetailedBackbone(Segmenter):
+    """A plain transformer, on the image or a smaller copy of it, under the decoder that sees every pixel."""
+
+    network: Any
+    takes_crops, sees_every_pixel = False, True
+
+    def __init__(self, backbone: Any, preprocessing: Preprocessing, classes: int) -> None:
+        decoder = DetailDecoder(backbone.widths, preprocessing.channels, classes)
+        super().__init__(nn.ModuleDict({"backbone": backbone, "decoder": decoder}), preprocessing)
+        self.unit = backbone.strides[-1]
+
+    @property
+    def head(self) -> nn.Module:
+        return self.network.decoder
+
+    def encode(self, x: Tensor) -> list[Tensor]:
+        size = self.preprocessing.backbone_size or self.preprocessing.size
+        seen = x if size == self.preprocessing.size else F.interpolate(x, size, mode="bilinear", antialias=True)
+        return [*self.network.backbone(seen), detail_of(x)]
+
+    def decode(self, maps: list[Tensor]) -> tuple[Tensor, Tensor]:
+        return self.network.decoder(maps[:-1], maps[-1])
 
 
 def scaled(size: Size, area: float, unit: int, least: int = 16) -> Size:

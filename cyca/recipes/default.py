@@ -21,7 +21,8 @@ from cyca.tasks.training import Defaults
 from cyca.translation.setup import GeneratorDefaults
 
 CLASSIFIER = Defaults(FROM_NOTHING | {"ascent_share": 0.125}, FINE_TUNING)
-SEGMENTER = for_segmenter(1200, 600, {})
+_DETAILED = {"dice": 1, "balance": 0.25}
+SEGMENTER = for_segmenter(1200, 600, {}, detailed=_DETAILED | {"steps": 1200, "learning_rate": 8e-3})
 TRAIN: Recipes = {
     "classifier": Recipe(
         HoldOut(),
@@ -42,6 +43,7 @@ _MEAN_TEACHER = for_segmenter(
     450,
     {"discriminator_widths": (64, 64), "gate_window": 20, "balance": 0.5},
     frozen={"target_balance": 0.1, "balance": 0.4},
+    detailed=_DETAILED | {"steps": 900, "learning_rate": 4e-3},
 )
 # These two, and the ascent, prepare a model for unseen domains, but self-training ends worse with them.
 _PREPARE = Prepare(leaves_out=("clutter", "stroke"))

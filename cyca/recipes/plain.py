@@ -16,8 +16,10 @@ CLASSIFIER = Defaults(FROM_NOTHING | UNSMOOTHED | {"weight_decay": 0.1}, FINE_TU
 CLASSIFIER_EPOCHS, SEGMENTER_EPOCHS = 3, 1  # at least, so that a large set is not left half seen
 
 
-def for_segmenter(steps: int, frozen_steps: int, own: Table, frozen: Table | None = None) -> Defaults:
-    """`frozen_steps` and `frozen` are for a decoder that is trained alone."""
+def for_segmenter(
+    steps: int, frozen_steps: int, own: Table, frozen: Table | None = None, detailed: Table | None = None
+) -> Defaults:
+    """`frozen_steps` and `frozen` are for a decoder that is trained alone, and `detailed` if it sees every pixel."""
     whole = {
         "steps": steps,
         "batch_size": 8,
@@ -27,7 +29,7 @@ def for_segmenter(steps: int, frozen_steps: int, own: Table, frozen: Table | Non
         "weight_decay": 0.05,
     }
     backbone = whole | {"batch_size": 4, "learning_rate": 2e-3, "encoder_share": 0.15}
-    return Defaults(whole | own, backbone | own, (frozen or {}) | {"steps": frozen_steps})
+    return Defaults(whole | own, backbone | own, (frozen or {}) | {"steps": frozen_steps}, detailed or {})
 
 
 def training(stage: Train, caches: bool = True) -> Recipe:

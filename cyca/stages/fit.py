@@ -46,6 +46,7 @@ class Fit(Stage[ModelContext]):
     def reads(self, context: ModelContext) -> set[str]:
         idle = self.settings(context).unused()
         idle |= {"ascent_share", "ascent_levels"} if context.model.frozen_macs else set()
+        idle |= set() if context.model.is_dense else {"dice"}
         idle |= {"encoder_share"} if context.model.trains_head_alone else set()
         keys = (key for table in self.tables for key in context.request.config.keys_of(table))
         return {key for key in keys if key.rpartition(".")[2] not in idle}

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -154,6 +154,7 @@ def run_model_recipe(
     with Run(request, identity | ({"--tgt": target.digest} if target else {})) as run:
         if run.summary is not None:
             return run.summary if run.ranks.is_main else {}
+        request = replace(request, detailed=run.began_with("detail decoder"))
         context = ModelContext(request, run, training, target, recipes.load(name)[task])
         return context.recipe.run(context)
 

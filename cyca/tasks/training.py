@@ -37,6 +37,7 @@ class Defaults:
     small: Table = field(default_factory=dict)  # one that learns from nothing
     large: Table = field(default_factory=dict)  # a pretrained backbone
     frozen: Table = field(default_factory=dict)  # over `large`, where the decoder alone is trained
+    detailed: Table = field(default_factory=dict)  # over `frozen`, where that decoder sees every pixel
 
 
 class Probe(NamedTuple):

@@ -113,6 +113,8 @@ class SegmenterCard(ModelCard, frozen=True):
         is_new = library == "torchvision" and (name.startswith("lraspp_") or self.preprocessing.channels == 1)
         if is_new or library in ("smp", "transformers") or self.sigmoid or self.mask_values:
             return 4
+        if self.preprocessing.backbone_size:
+            return 4
         return super()._version_needed()
 
     @model_validator(mode="after")

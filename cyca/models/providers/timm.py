@@ -14,7 +14,7 @@ from cyca.models.attention import fast_attention
 from cyca.models.backbones import UsualInput
 from cyca.models.base import Preprocessing
 from cyca.models.providers.builtin import segmenters_in as segmenters_in
-from cyca.models.segmenter import DecodedBackbone, Segmenter, scaled
+from cyca.models.segmenter import DecodedBackbone, DetailedBackbone, Segmenter, scaled
 from cyca.models.small import Size
 
 PRETRAINED = True
@@ -68,6 +68,12 @@ def window_size(name: str, frame: Size, most_pixels: int, wanted: Size | None = 
     return scaled(wanted or frame, area, int(patch[1]) if patch and int(patch[1]) > 4 else 32, 2)
 
 
+def patch_of(name: str) -> int | None:
+    """Of a plain transformer."""
+    patch = re.search(r"^vit_.*_patch(\d+)", name)
+    return int(patch[1]) if patch and _config(name).fixed_input_size else None
+
+
 def build(name: str, classes: int, channels: int, size: Size, weights: bool | Path = False, **options: Any) -> Any:
     import timm
 
@@ -91,7 +97,9 @@ def build(name: str, classes: int, channels: int, size: Size, weights: bool | Pa
 
 
 def segmenter(name: str, preprocessing: Preprocessing, classes: int, weights: bool | Path) -> Segmenter:
-    backbone = TimmBackbone(name, preprocessing.channels, preprocessing.size, weights)
+    backbone = TimmBackbone(name, preprocessing.channels, preprocessing.backbone_size or preprocessing.size, weights)
+    if preprocessing.backbone_size:
+        return DetailedBackbone(backbone, preprocessing, classes)
     return DecodedBackbone(backbone, preprocessing, classes, True)
 
 

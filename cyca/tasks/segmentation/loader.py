@@ -16,6 +16,7 @@ from cyca.tasks.segmentation.objective import SegmentationObjective
 
 ZOOMS = {"weak": (-0.15, 0.3), "strong": (-0.15, 1.1)}  # the logarithm of how much larger things look
 FOCUS_CELLS = 96
+CROPS_PER_FRAME, CROP_SIDE, CROP_RARITY = 4, 90, 0.5  # of frozen layers' output
 
 
 class SegmentationLoader(Loader):
@@ -43,6 +44,30 @@ class SegmentationLoader(Loader):
                 )
         return self._repainted(x) if view == "strong" else x, labels
 
+    def parts_of(self, held: Tensor, labels: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Crops in whole cells. The backbone has seen the whole frame, so they lose none of its context."""
+        if not self.model.sees_every_pixel:
+            return super().parts_of(held, labels, rows)
+        (high, wide), rows = held.shape[2:], rows.to(held.device)
+        cell = self.crop[0] // high
+        side = min(max(round(CROP_SIDE / cell), 2), high, wide)
+        weights = torch.ones(len(rows), high * wide)
+        if labels.ndim == 3:
+            weights = _by_rarity(labels[rows, cell // 2 :: cell, cell // 2 :: cell].flatten(1).long(), CROP_RARITY)
+        focus = torch.multinomial(weights.cpu(), CROPS_PER_FRAME, True).flatten()
+        top, left = (
+            (place - torch.randint_like(place, side)).clamp(0, extent - side).tolist()
+            for place, extent in ((focus // wide, high), (focus % wide, wide))
+        )
+        rows = rows.repeat_interleave(CROPS_PER_FRAME)
+
+        def cut(frames: Tensor, unit: int) -> Tensor:
+            corners, span = zip(rows.tolist(), top, left, strict=True), side * unit
+            return torch.stack([frames[n].narrow(-2, y * unit, span).narrow(-1, x * unit, span) for n, y, x in corners])
+
+        crops = cut(held, 1).contiguous(memory_format=torch.channels_last)
+        return crops, cut(labels, cell) if labels.ndim == 3 else labels[rows]
+
     def disturb(self, x: Tensor) -> Tensor:
         return x if self.model.frozen_macs else self._repainted(x)
 
@@ -57,7 +82,7 @@ class SegmentationLoader(Loader):
         centre = torch.empty_like(reach).uniform_(-1, 1)
         if labels.ndim == 3:
             cells = resize_labels(labels, (FOCUS_CELLS, FOCUS_CELLS)).flatten(1).long()
-            weights = (class_frequencies(cells) + 1e-4).gather(1, cells) ** -1.2 * (cells != IGNORED) + 1e-6
+            weights = _by_rarity(cells, 1.2)
             chosen = (weights / torch.empty_like(weights).exponential_()).argmax(1)
             focus = torch.stack([chosen % FOCUS_CELLS, chosen // FOCUS_CELLS], 1).add(0.5) * (2 / FOCUS_CELLS) - 1
             centre = focus + 0.7 * reach * centre
@@ -65,6 +90,11 @@ class SegmentationLoader(Loader):
         if "flip" in self.transforms:
             reach[:, 0] *= torch.where(torch.rand_like(zoom) < 0.5, -1.0, 1.0)
         return F.affine_grid(torch.cat([reach.diag_embed(), centre[..., None]], 2), [count, 1, *self.crop], False)
+
+
+def _by_rarity(cells: Tensor, power: float) -> Tensor:
+    """For each of an image's labels, how often to draw it."""
+    return (class_frequencies(cells) + 1e-4).gather(1, cells) ** -power * (cells != IGNORED) + 1e-6
 
 
 def class_patches(images: Dataset, side: int, count: int) -> Dataset:

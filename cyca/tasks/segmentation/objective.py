@@ -27,6 +27,18 @@ class SegmentationObjective(Objective):
         )
         return total / (weights * frequencies * len(rows)).sum().clamp(min=1e-6)
 
+    def overlap(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Over the whole batch, and the classes that it shows. A class counts alike however few its pixels are."""
+        classes, labels = logits.shape[1], resize_labels(labels, logits.shape[2:]).flatten().long()
+        known, own = labels != IGNORED, labels.clamp(max=classes - 1)
+        shares = logits.permute(0, 2, 3, 1).flatten(0, 2).softmax(1) * known[:, None]
+        hits, areas = (
+            shares.new_zeros(classes).index_add(0, own, part)
+            for part in (shares.gather(1, own[:, None])[:, 0], known.to(shares.dtype))
+        )
+        dice = (2 * hits + 1) / (shares.sum(0) + areas + 1)
+        return ((1 - dice) * (areas > 0)).sum() / (areas > 0).sum().clamp(min=1)
+
     def each_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         labels = resize_labels(labels, logits.shape[2:]).long()
         total = F.cross_entropy(logits, labels, ignore_index=IGNORED, reduction="none").sum((1, 2))

@@ -46,8 +46,11 @@ class SegmentationReferee(Referee):
         return old.source_score - new.source_score > max(SOURCE_LOSS, SOURCE_LOSS_PER_CHANGE * new.changed_from(old))
 
     def sections(self, decision: Decision, target: Loader, card: Any, chosen: str) -> list[Section]:
-        indices, images = target.members[decision.positions[:SHOWN_FRAMES]], []
-        for row, (frame, index) in enumerate(zip(target.images.take(indices)[0], indices.tolist(), strict=True)):
+        old, new = (side.predictions for side in decision.sides.values())
+        assert old is not None and new is not None
+        rows = (old != new).flatten(1).sum(1).argsort(descending=True, stable=True)[:SHOWN_FRAMES]
+        indices, images = target.members[decision.positions[rows]], []
+        for row, frame, index in zip(rows.tolist(), target.images.take(indices)[0], indices.tolist(), strict=True):
             images.append((inline_image(frame), "", target.images.sample_at(index).relative))
             pixels = (as_unit(frame) * 255).byte().permute(1, 2, 0).numpy()
             for when, side in decision.sides.items():
@@ -57,7 +60,7 @@ class SegmentationReferee(Referee):
                 images.append((inline_image(covered), f"{when} adapting", ""))
         frequencies, maps = decision.sections(card.classes)
         frequencies.colours = card.colours
-        note = "The same frames, segmented before and after."
+        note = "The frames that changed most, segmented before and after."
         return [Section("Target frames", note, images=images, across=3), frequencies, maps]
 
 

@@ -35,7 +35,7 @@ from cyca.tasks.segmentation.loading import load_runnable, load_segmenter, open_
 from cyca.tasks.segmentation.mask_values import class_list, encode_mask
 from cyca.tasks.segmentation.masks import Masks, overlaid
 from cyca.tasks.segmentation.scores import BOUNDARY_COUNTS, boundary_counts, more_scores
-from cyca.tasks.segmentation.windows import logits_of, mask_of, window_counts
+from cyca.tasks.segmentation.windows import logits_of, masks_of, window_counts
 from cyca.tasks.serving import Serving, facts_of
 
 log = logging.getLogger(__name__)
@@ -162,13 +162,12 @@ class Segmenting(TorchPredictor):
                 "Taking a %dx%d image for a mosaic of %dx%d frames. If it is one view, use --windows never.",
                 *(width, height, *self.card.frame[::-1]),
             )
-        logits = logits_of(
+        return masks_of(
             pixels.to(self.device, non_blocking=True),
             lambda x: torch.cat([self.logits(part) for part in x.split(at_once)]),
             preprocessing,
             counts,
         )
-        return mask_of(logits, (height, width))
 
 
 def _mask_job(sample: Sample, settings: str, overlay: bool) -> Job:

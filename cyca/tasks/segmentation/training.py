@@ -24,8 +24,10 @@ from cyca.errors import CycaError, UsageError
 from cyca.models.base import TaskModel
 from cyca.models.checkpoints.format import ModelCard, ModelCheckpoint, SegmenterCard
 from cyca.models.checkpoints.spec import ModelSpec
+from cyca.models.providers.timm import patch_of
 from cyca.tasks.base import Problems
 from cyca.tasks.segmentation import TASK
+from cyca.tasks.segmentation.fineness import detailed_size, has_fine_structures
 from cyca.tasks.segmentation.loader import SegmentationLoader, class_patches
 from cyca.tasks.segmentation.loading import load_segmenter
 from cyca.tasks.segmentation.masks import MaskedSet, Masks
@@ -65,13 +67,19 @@ class SegmentationTraining(Training):
         frame, levels = survey(samples)
         architecture, wanted = architecture_for(request, frame), request.model.preprocessing.get("size")
         size = architecture.provider.window_size(architecture.name, frame, request.profile.window_pixels, wanted)
+        sizes = {"size": size}
+        patch = architecture.library == "timm" and patch_of(architecture.name)
+        if patch and request.detailed and has_fine_structures(self.masks, size, patch):
+            most = math.prod(wanted) if wanted else min(math.prod(frame), request.profile.detail_pixels)
+            sizes = {"size": detailed_size(size, patch, most), "backbone_size": size}
         return SegmenterCard(
             architecture=architecture,
-            preprocessing=preprocessing_for(request, architecture, size, levels).model_copy(update={"size": size}),
+            preprocessing=preprocessing_for(request, architecture, size, levels).model_copy(update=sizes),
             classes=classes,
             colours=colours_for(classes, self.masks.colours),
             frame=frame,
             ignore=self.ignore,
+            mask_values=self.masks.stored_values(),
         )
 
     def check_suits(self, card: ModelCard) -> None:
@@ -92,9 +100,9 @@ class SegmentationTraining(Training):
             return None
         return per_pixel * math.prod(model.preprocessing.size) * model.takes_crops
 
-    def defaults(self, model: TaskModel, defaults: Defaults) -> Table:
+    def defaults(self, model: Any, defaults: Defaults) -> Table:
         if model.frozen_macs:
-            return defaults.large | defaults.frozen
+            return defaults.large | defaults.frozen | (defaults.detailed if model.sees_every_pixel else {})
         gentle = {} if model.takes_crops else {"encoder_share": TRANSFORMER_RATE}
         return defaults.large | gentle if model.pretrained else defaults.small
 

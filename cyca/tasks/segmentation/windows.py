@@ -2,7 +2,7 @@
 
 The network only ever sees its own size. An image like the frames that it knows is one window, and so is any camera
 frame, if those are too. A much larger or longer one is taken for a mosaic at those frames' scale, and is cut into
-overlapping windows whose middles are joined.
+overlapping windows that are blended.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,7 @@ MOST_AREA, MOST_STRETCH = 13, 2  # of one window, against a known frame
 # Cameras give oblong frames, from 160x120 to about 64 megapixels. Tiles of a larger sheet are nearly always square.
 LEAST_CAMERA_SIDE, MOST_CAMERA_AREA = 120, 2**26
 FLOATS_AT_ONCE = 2**20
+type Network = Callable[[Tensor], Tensor]
 
 
 def window_counts(height: Any, width: Any, frame: Size, windows: Windows) -> tuple[Any, Any]:
@@ -44,42 +45,70 @@ def _is_oblong(height: Any, width: Any) -> Any:
     return torch.sym_min(torch.sym_max(beyond, 0), 1)
 
 
-def logits_of(
-    pixels: Tensor, network: Callable[[Tensor], Tensor], preprocessing: Preprocessing, counts: tuple[Any, Any]
-) -> Tensor:
-    """An NHWC batch's logits, at some lower resolution."""
-    (rows, columns), (height, width) = counts, preprocessing.size
-    down, across = height * 3 // 4, width * 3 // 4
-    x = preprocessing.to_unit(pixels, (height + (rows - 1) * down, width + (columns - 1) * across))
+def logits_of(pixels: Tensor, network: Network, preprocessing: Preprocessing, counts: tuple[Any, Any]) -> Tensor:
+    """An NHWC batch's logits, at the network's resolution."""
+    return _joined(_fitted(pixels, preprocessing, counts), network, preprocessing.size, counts)
+
+
+def masks_of(pixels: Tensor, network: Network, preprocessing: Preprocessing, counts: tuple[int, int]) -> Tensor:
+    """NHW uint8: the best classes of `logits_of`, at full size. It holds only two rows of windows at a time."""
+    (rows, columns), side, (height, width) = counts, preprocessing.size[0], pixels.shape[1:3]
+    x, above, parts = _fitted(pixels, preprocessing, counts), None, []
+    for row in range(rows):
+        strip = logits = _joined(x.narrow(2, row * _stride(side), side), network, preprocessing.size, (1, columns))
+        cells, step = strip.shape[2], round(_stride(side) * strip.shape[2] / side)
+        if above is not None:
+            logits = _blended(torch.cat([above, strip], 2), 2, 2, cells, step)
+        total = cells + (rows - 1) * step
+        places = ((torch.arange(height) + 0.5) * (total / height) - 0.5).clamp(0, total - 1)
+        if (own := ((places.long() + 1) // step).clamp(max=rows - 1) == row).any():
+            parts.append(_best(logits, places[own] - max(row - 1, 0) * step, width))
+        above = strip
+    return torch.cat(parts, 1)
+
+
+def _stride(side: int) -> int:
+    return side * 3 // 4
+
+
+def _fitted(pixels: Tensor, preprocessing: Preprocessing, counts: tuple[Any, Any]) -> Tensor:
+    height, width = (side + (count - 1) * _stride(side) for side, count in zip(preprocessing.size, counts, strict=True))
+    return preprocessing.to_unit(pixels, (height, width))
+
+
+def _joined(x: Tensor, network: Network, size: Size, counts: tuple[Any, Any]) -> Tensor:
+    (rows, columns), (height, width), channels = counts, size, x.shape[1]
     if isinstance(rows * columns, int) and rows * columns == 1:
         return network(x)
-    for axis, count, side, step in (3, columns, width, across), (2, rows, height, down):
-        starts = torch.arange(count, device=x.device)[:, None] * step
+    for axis, count, side in (3, columns, width), (2, rows, height):
+        starts = torch.arange(count, device=x.device)[:, None] * _stride(side)
         x = x.index_select(axis, (starts + torch.arange(side, device=x.device)).flatten())
-    x = x.reshape(-1, x.shape[1], rows, height, columns, width).permute(0, 2, 4, 1, 3, 5)
-    logits = network(x.reshape(-1, preprocessing.channels, height, width))
+    x = x.reshape(-1, channels, rows, height, columns, width).permute(0, 2, 4, 1, 3, 5)
+    logits = network(x.reshape(-1, channels, height, width))
     _, classes, high, wide = logits.shape
     logits = logits.reshape(-1, rows, columns, classes, high, wide).permute(0, 3, 1, 4, 2, 5)
     logits = logits.reshape(-1, classes, rows * high, columns * wide)
-    for axis, count, cells, spacing in (2, rows, high, down * high / height), (3, columns, wide, across * wide / width):
-        logits = logits.index_select(axis, _middles(count, cells, spacing, x.device))
+    for axis, count, cells, side in (2, rows, high, height), (3, columns, wide, width):
+        logits = _blended(logits, axis, count, cells, round(_stride(side) * cells / side))
     return logits
 
 
-def _middles(count: Any, cells: int, step: float, device: torch.device) -> Tensor:
-    """For each cell of the whole, its place in the window whose middle is nearest. Windows start `step` cells apart."""
-    total = cells + (count - 1) * round(step)
-    last = torch.full((), count - 1, dtype=torch.float32, device=device)
-    position = (torch.arange(total, device=device) + 0.5) * ((cells + last * step) / (cells + last * round(step)))
-    window = torch.minimum(((position - cells / 2) / step).round().clamp(min=0), last)
-    return (window * cells + (position - window * step).floor().clamp(0, cells - 1)).long()
+def _blended(logits: Tensor, axis: int, count: Any, cells: int, step: int) -> Tensor:
+    """Windows lie end to end along `axis`, and belong `step` cells apart. Where two overlap, one fades out."""
+    position = torch.arange(cells + (count - 1) * step, device=logits.device).float()
+    last = torch.full((), count - 1, dtype=torch.float32, device=logits.device)
+    window = torch.minimum(((position + 0.5) / step).floor(), last)
+    within = position - window * step
+    fading = (1 - (within + 0.5) / max(cells - step, 0.5)).clamp(min=0) * window.clamp(max=1)
+    own = window * cells + within
+    later, earlier = (logits.index_select(axis, one.long()) for one in (own, (own - cells + step).clamp(min=0)))
+    return later + (earlier - later) * (fading[:, None] if axis == 2 else fading)
 
 
-def mask_of(logits: Tensor, size: Size) -> Tensor:
-    """NHW uint8: the best class at full size. It goes by bands of rows, and only classes that win somewhere count."""
+def _best(logits: Tensor, places: Tensor, width: int) -> Tensor:
+    """At these `places` among the rows of logits. It goes by bands, and only classes that win somewhere count."""
     winners = logits.max(1).indices.flatten().bincount().nonzero()[:, 0]
-    (count, _, cells, _), (height, width) = logits.shape, size
-    places, bands = ((torch.arange(height) + 0.5) * (cells / height) - 0.5).clamp(0, cells - 1), []
+    (count, _, cells, _), bands = logits.shape, []
     at_once = FLOATS_AT_ONCE * (64 if logits.is_cuda else 1)
     for band in places.split(max(at_once // (count * len(winners) * width), 1)):
         first, last = int(band[0]), min(int(band[-1]) + 2, cells)
