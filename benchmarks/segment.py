@@ -1,4 +1,4 @@
-"""Segmentation: mIoU of each recipe, the speed of `predict`, and memory on a folder of GTA5's size."""
+"""Segmentation: mIoU or Dice of each recipe, the speed of `predict`, and memory on a folder of GTA5's size."""
 
 import argparse
 import json
@@ -17,21 +17,35 @@ from PIL import Image
 import cyca
 from cyca.models.checkpoints.format import load_own_model
 
+PAIRS = {  # the source, the target, and the target's test split
+    "streets": ("streets/carla", "streets/camvid_train", "streets/camvid_test"),
+    "cells": ("cells/yellow", "cells/purple_train", "cells/purple_test"),
+    "to-chase": ("vessels/drive_train", "vessels/chase_train", "vessels/chase_test"),
+    "to-drive": ("vessels/chase_train", "vessels/drive_train", "vessels/drive_test"),
+}
+
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("data", type=Path, help="holds streets/{carla,camvid_train,camvid_test} and gta5")
+parser.add_argument("data", type=Path, help="holds the pairs' folders, and gta5")
 parser.add_argument("parts", nargs="+", help="recipes of adapt, target (train on its masks), predict or memory")
+parser.add_argument("--pair", choices=PAIRS, default="streets")
 parser.add_argument("--arch")
+parser.add_argument("--time", help="a budget for each run, such as 2m")
 parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
 parser.add_argument("--jobs", type=int, default=1, help="runs at once; times only mean something at 1")
 parser.add_argument("--work", type=Path, help="keep the runs here, so that the benchmark can resume")
 parser.add_argument("--links", type=int, nargs="+", default=[2500, 25_000])
 args = parser.parse_args()
-source, target, test = (args.data / "streets" / name for name in ("carla", "camvid_train", "camvid_test"))
+source, target, test = (args.data / name for name in PAIRS[args.pair])
 arch = ["--arch", args.arch] * bool(args.arch)
 
 
 def output(recipe: str, seed: int) -> Path:
-    return work / f"{args.arch or 'default'}-{recipe}-{seed}.safetensors"
+    return work / f"{args.pair}-{args.arch or 'default'}-{recipe}-{args.time}-{seed}.safetensors"
+
+
+def score(ckpt: Path | str) -> float:
+    scores = cyca.evaluate(ckpt, test)
+    return 100 * scores["dice"].get("vessel", scores["miou"])
 
 
 def run(recipe: str, seed: int) -> dict:
@@ -39,9 +53,9 @@ def run(recipe: str, seed: int) -> dict:
     if not out.with_suffix(".json").exists():
         adapting = ["adapt", "--src", source, "--tgt", target / "images", "--recipe", recipe]
         command = ["train", "model", "--src", target] if recipe == "target" else adapting
-        summary = summary_of(*command, "--out", out, "--seed", seed, *arch)
+        summary = summary_of(*command, "--out", out, "--seed", seed, *arch, *["--time", args.time] * bool(args.time))
         before = out if recipe == "target" else f"{out}.run/source.safetensors"
-        summary |= {name: 100 * cyca.evaluate(one, test)["miou"] for name, one in (("before", before), ("after", out))}
+        summary |= {"before": score(before), "after": score(out)}
         out.with_suffix(".json").write_text(json.dumps(summary))
     return json.loads(out.with_suffix(".json").read_text())
 
@@ -49,7 +63,7 @@ def run(recipe: str, seed: int) -> dict:
 def accuracy(recipes: list[str]) -> None:
     with ThreadPoolExecutor(args.jobs) as pool:
         futures = {recipe: [pool.submit(run, recipe, seed) for seed in args.seeds] for recipe in recipes}
-        header("mIoU, %", ["recipe", "source only", "result", "each seed", "source kept", "seconds"])
+        header("mIoU or vessel Dice, %", ["recipe", "source only", "result", "each seed", "source kept", "seconds"])
         for recipe, pending in futures.items():
             runs = [future.result() for future in pending]
             means = (f"{statistics.mean(one[name] for one in runs):.1f}" for name in ("before", "after"))
