@@ -8,7 +8,7 @@ from cyca.selection.neighbours import mutual_neighbours
 MOST_NEIGHBOURS = 10
 # Of an image's neighbours: predicted as it is, left in the class that it leaves, and backed by the names.
 STEADY, VERY_STEADY, BORDERING, BACKED = 0.6, 0.8, 0.05, 0.25
-DISSOLVED = 0.25  # of a predicted class, that keeps its label
+DISSOLVED, GONE = 0.25, 0.05  # of a predicted class, that keeps its label
 CLEAR_NAMES = 0.9  # of the labels, that the names back
 UNCHECKED_SHARE = 0.5  # of the new label's neighbours, from which the model's suffice where nothing was checked
 
@@ -32,7 +32,7 @@ def upheld(predictions: Tensor, labels: Tensor, named: Tensor, features: Tensor,
         stands |= (_mean_by(moved, share(labels[nearest] == predictions[:, None])) > BORDERING) & (together > STEADY)
     if not checked:  # a wrong name takes a whole class from the model
         kept = _mean_by(predictions, (predictions == labels).float())
-        stands |= (kept < DISSOLVED) & (together > (VERY_STEADY if clear else STEADY))
+        stands |= (kept < GONE) & (together > VERY_STEADY) if clear else (kept < DISSOLVED) & (together > STEADY)
     return stands & (predictions != labels)
 
 
