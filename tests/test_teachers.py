@@ -17,6 +17,8 @@ from cyca.data.labels import read_classes
 from cyca.methods.distillation import teach_head
 from cyca.models.checkpoints.format import load_own_model
 from cyca.selection.estimate import Reference
+from cyca.selection.evidence import Decision
+from cyca.stages.estimate import beyond_noise
 from cyca.teachers import consensus as agreeing
 from cyca.teachers.foundation import Foundation
 from cyca.teachers.objections import upheld
@@ -183,6 +185,11 @@ def test_what_is_lacking_is_named(options, message):
 )
 def test_a_file_of_classes_as_people_save_it(name, text):
     assert read_classes(write(name, text)) == [("cat", "a pet, small"), ("dog", "")]
+
+
+@pytest.mark.parametrize(("lead", "passes"), [(0.001, False), (0.02, True)])
+def test_with_no_source_a_lead_of_a_few_images_is_no_evidence(lead, passes):
+    assert beyond_noise(Decision(True, "", {"lead_by_source": lead}, {}, torch.arange(0))).improved == passes
 
 
 def clusters(random, labels, noise):

@@ -16,6 +16,7 @@ from cyca.teachers.consensus import OWN, Testimony, consensus
 
 TOLERANCE = 0.01  # of accuracy, that a student may lose to a model which cannot be handed back
 LEAST_GAIN = 0.25  # of the predictions that changed; with less, the teachers' labels are too doubtful
+LEAST_OWN_LEAD = 0.005  # with no source, the witness is made of the model's own labels, and less is its noise
 UNAIDED = (
     "No teacher adds to what the model knows of these images, so there is no evidence that adapting helped. Add --src, "
     "more labels with --tgt-labels, or descriptions of the classes with --classes."
@@ -33,6 +34,8 @@ class SelectClassifier(Select):
         rows, (before, after) = _rows(context, decision), _predictions(context, decision)
         if context.lesson is not None:
             decision = _by_teachers(context, decision, context.lesson.part(rows))
+        elif not context.has_source:
+            decision = beyond_noise(decision)
         if before is None or not _can_keep(context):
             return decision
         given = _given(context, decision)
@@ -68,6 +71,15 @@ class SelectClassifier(Select):
         context.summary["to_label"] = str(write_queries(context.run.folder, paths))
         sides = decision.sides if _can_keep(context) else {"after": side}
         return replace(decision, figures=figures, reason=reason, sides=sides)
+
+
+def beyond_noise(decision: Decision) -> Decision:
+    if not decision.improved or (lead := decision.figures["lead_by_source"]) > LEAST_OWN_LEAD:
+        return decision
+    reason = (
+        f"There is no evidence that adapting helped. With no --src, a lead of {100 * lead:.1f} points is too small."
+    )
+    return replace(decision, improved=False, reason=reason)
 
 
 def _can_keep(context: ModelContext) -> bool:
