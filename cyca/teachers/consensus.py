@@ -24,7 +24,7 @@ LEAST_WEIGHT = 0.25  # of the best network's; a worse one would only add noise
 OWN, OWN_SAY = "model", 0.2  # with no source, the labels begin as the model's, and its features flatter those
 SHIFT = 0.85  # of the gap between the domains' means that is closed. The rest may be due to the classes' frequencies.
 FIRST_SAY, MODEL_SAY = 1.2, 12.0  # the spread of the model's logits: at first, and once it has proved reliable
-AGREEING_SAY = 0.75  # its least reliability, where all of its predictions agree with the labels
+AGREEING_SAY = 0.75  # scales its least reliability, which grows as its predictions agree with the labels
 NAMES_FADE = 0.3  # of their say, as the head takes over
 BACKING = 0.4  # the power of the first opinions, in how much a label counts
 UPHELD = 0.6  # of the vote, for a prediction that stands against the teachers
@@ -52,11 +52,6 @@ class Consensus(Reference):
     @property
     def rounded_weights(self) -> dict[str, float]:
         return {name: round(weight, 2) for name, weight in self.weights.items()}
-
-    @property
-    def rests_on_model(self) -> bool:
-        """Whether the teachers have added little to what the model knew."""
-        return self.weights.get(OWN, 0) > 0.5 and not self.weights.get("names")
 
 
 def consensus(said: Testimony) -> Consensus:
@@ -92,7 +87,8 @@ def consensus(said: Testimony) -> Consensus:
         named = names.any(1) & (names.argmax(1) == labels)
         stands = upheld(model.argmax(1), labels, named, space.x[known:], said.classes, checked) & (given < 0)
         votes = torch.lerp(votes, F.one_hot(model.argmax(1), said.classes).float(), UPHELD * stands[:, None])
-    return Consensus(votes, space.x[known:], witnesses, is_independent, weights)
+    unaided = weights.get(OWN, 0) > 0.5 and not weights.get("names")
+    return Consensus(votes, space.x[known:], witnesses, is_independent, weights, rests_on_model=unaided)
 
 
 def lead_on_labels(said: Testimony) -> int:
@@ -199,7 +195,8 @@ class _Space:
         """About 1 for a model whose predictions agree with the labels, and keep look-alikes together as well."""
         ours, theirs = (self._disorder([one] * len(self.parts)) @ self.weights for one in (labels, own))
         agreement = float((own == labels).float().mean())
-        return max(float((ours / theirs).clamp(max=1.3)) ** 3 * agreement**2, least * agreement**4)
+        floor = least * max(agreement**4, 2 * agreement**16)  # with next to nothing to gain, caution is cheap
+        return max(float((ours / theirs).clamp(max=1.3)) ** 3 * agreement**2, floor)
 
     def fit(self, labels: Tensor, weights: Tensor) -> Tensor:
         """The target's logits, from a head that is fitted on the source and on the target under these labels."""
