@@ -83,12 +83,15 @@ def consensus(said: Testimony) -> Consensus:
     is_independent = trust == 1 or _covers(said) or (known > 0 and weights.get(OWN, 0) < 0.5)
     votes = _settled(fitted + opinions, given)
     if said.logits is not None:
-        labels = votes.argmax(1)
-        named = names.any(1) & (names.argmax(1) == labels)
-        stands = upheld(model.argmax(1), labels, named, space.x[known:], said.classes, checked) & (given < 0)
-        votes = torch.lerp(votes, F.one_hot(model.argmax(1), said.classes).float(), UPHELD * stands[:, None])
+        votes = _after_objections(votes, model.argmax(1), names, space.x[known:], checked, given < 0)
     unaided = weights.get(OWN, 0) > 0.5 and not weights.get("names")
     return Consensus(votes, space.x[known:], witnesses, is_independent, weights, rests_on_model=unaided)
+
+
+def _after_objections(votes: Tensor, own: Tensor, names: Tensor, x: Tensor, checked: bool, free: Tensor) -> Tensor:
+    labels, classes = votes.argmax(1), votes.shape[1]
+    stands = upheld(own, labels, names.any(1) & (names.argmax(1) == labels), x, classes, checked) & free
+    return torch.lerp(votes, F.one_hot(own, classes).float(), UPHELD * stands[:, None])
 
 
 def lead_on_labels(said: Testimony) -> int:
