@@ -156,6 +156,7 @@ def test_demo_closes_a_real_gap(monkeypatch):
     assert summary["accuracy_after"] > summary["accuracy_before"] + 0.1
 
 
+@pytest.mark.slow
 def test_demo_writes_every_kind_of_result(monkeypatch):
     monkeypatch.setattr(demo, "STEPS", {"train": 5, "adapt": 5, "translator": 30})
     monkeypatch.setattr("cyca.augmentation.transform_check.PROBE_STEPS", 2)

@@ -59,6 +59,7 @@ def trained_seconds(folder="m.safetensors.run"):
     ],
     ids=["checked augmentations", "made domains", "adapting", "cached features"],
 )
+@pytest.mark.slow
 def test_time_covers_the_whole_command_and_training_gets_most(clock, command, draw, config):
     draw("src", 150), draw("tgt", 60, shifted=True)
     cyca(*command, "--time", "20s", "--config", write("c.toml", config))

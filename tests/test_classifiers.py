@@ -224,6 +224,7 @@ def users_resnet(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_preprocessing_and_classes_are_found_and_the_result_loads_in_the_users_code(users_resnet):
     ckpt, config = users_resnet / "r.pth", write("c.toml", 'batch_size = 8\naugmentations = ["tone"]')
     before = ckpt.read_bytes()

@@ -14,7 +14,6 @@ from cyca.models.base import TaskModel
 # A class under this frequency is held near where it began, give or take this much on a log scale.
 RARE, LEEWAY = 0.04, 0.15
 COUNTING_RATE, BIAS_RATE, MOST_BIAS = 0.04, 0.03, 3  # slow, since one batch shows few of the rare classes
-MOST_GAIN = 8  # a channel that is nearly flat in one batch would otherwise blow up
 NEGLIGIBLE = 5e-4  # of the pixels
 
 
@@ -120,7 +119,7 @@ def _towards(xs: Tensor, xt: Tensor, reach: float) -> Tensor:
         torch.std_mean(x[:, :, ::2, ::2].float(), (0, 2, 3), keepdim=True) for x in (xs, xt)
     )
     part = (reach * torch.rand(len(xs), 1, 1, 1, device=xs.device)).clamp(max=1)
-    gain = ((wanted_spread + 1e-3) / (spread + 1e-3)).clamp(max=MOST_GAIN) ** part
+    gain = ((wanted_spread + 1e-3) / (spread + 1e-3)) ** part
     return torch.addcmul((torch.lerp(mean, wanted_mean, part) - gain * mean).to(xs.dtype), xs, gain.to(xs.dtype))
 
 
