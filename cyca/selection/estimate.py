@@ -14,7 +14,7 @@ from torch import Tensor
 from cyca.selection.neighbours import mutual_neighbours
 
 LINEAR, QUADRATIC, MOST_ERROR = 0.3, 2.0, 0.6  # from a rate of disagreement to a rate of errors
-SELF_JUDGED = 2.5  # in place of LINEAR where the labels rest on the model alone, since they share most of its errors
+SELF_JUDGED = 2.5  # in place of LINEAR where the model gave the only opinion, whose errors the labels then share
 OF_STRAYS = 0.2  # of the neighbours that have another label, as the least error
 BEST_CASE, WORST_CASE = 0.1, 2.0  # of the likely errors, and of the mean disagreement
 UNCHECKED = 0.4  # of the labels may be wrong unseen, where no witness is independent of the model
@@ -42,7 +42,7 @@ class Reference:
     features: Tensor
     witnesses: list[Tensor]  # other labellings, which did not learn from this one
     is_independent: bool  # of the model that is judged, in some witness at least
-    rests_on_model: bool = field(default=False, kw_only=True)  # whether teachers added little to what it knew
+    has_names: bool = field(default=True, kw_only=True)  # whether the classes' names had any say
 
     @property
     def labels(self) -> Tensor:
@@ -51,7 +51,7 @@ class Reference:
     def part(self, rows: Tensor) -> Reference:
         witnesses = [witness[rows] for witness in self.witnesses]
         parts = self.probabilities[rows], self.features[rows], witnesses
-        return Reference(*parts, self.is_independent, rests_on_model=self.rests_on_model)
+        return Reference(*parts, self.is_independent, has_names=self.has_names)
 
     @functools.cached_property
     def _least_error(self) -> float:
@@ -60,7 +60,7 @@ class Reference:
         return OF_STRAYS * _differing(labels[nearest], labels[:, None])
 
     def estimate(self, predictions: Tensor) -> Estimate:
-        labels, slope = self.labels, SELF_JUDGED if self.rests_on_model and not self.is_independent else LINEAR
+        labels, slope = self.labels, LINEAR if self.is_independent or self.has_names else SELF_JUDGED
         rates = [_differing(witness, labels) for witness in self.witnesses]
         error = max(min(slope * min(rates) + QUADRATIC * min(rates) ** 2, MOST_ERROR), self._least_error)
         agreement = 1 - _differing(predictions, labels)

@@ -53,6 +53,11 @@ class Consensus(Reference):
     def rounded_weights(self) -> dict[str, float]:
         return {name: round(weight, 2) for name, weight in self.weights.items()}
 
+    @property
+    def rests_on_model(self) -> bool:
+        """Whether the teachers have added little to what the model knew."""
+        return self.weights.get(OWN, 0) > 0.5 and not self.weights.get("names")
+
 
 def consensus(said: Testimony) -> Consensus:
     known, given, space = len(said.source_labels), said.target_labels, _Space(said)
@@ -84,8 +89,7 @@ def consensus(said: Testimony) -> Consensus:
     votes = _settled(fitted + opinions, given)
     if said.logits is not None:
         votes = _after_objections(votes, model.argmax(1), names, space.x[known:], checked, given < 0)
-    unaided = weights.get(OWN, 0) > 0.5 and not weights.get("names")
-    return Consensus(votes, space.x[known:], witnesses, is_independent, weights, rests_on_model=unaided)
+    return Consensus(votes, space.x[known:], witnesses, is_independent, weights, has_names=trust > 0)
 
 
 def _after_objections(votes: Tensor, own: Tensor, names: Tensor, x: Tensor, checked: bool, free: Tensor) -> Tensor:
