@@ -50,6 +50,17 @@ class Classifier(TaskModel):
             self._stem = self._cut, self._frozen, self.frozen_macs
         self._freeze(trained_macs)
 
+    @property
+    def can_thaw(self) -> bool:
+        return self._stem[0] not in (None, self._cut)
+
+    def thaw(self) -> None:
+        """Let all that follows the stem be trained."""
+        self._cut, self._frozen, self.frozen_macs = self._stem
+        for module in set(self.network.modules()) - set(self._frozen):
+            for parameter in module.parameters(recurse=False):
+                parameter.requires_grad_(True)
+
     def _freeze(self, trained_macs: float) -> None:
         x, head, first = self.example(2), self.head, self._cut
         *order, (_, total) = trace_work(self.network, x[:1])

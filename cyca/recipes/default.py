@@ -56,7 +56,7 @@ def _trains_layers(context: ModelContext) -> bool:
 _TAUGHT = Recipe(
     AskTeachers(),
     replace(_PREPARE, when=_trains_layers),
-    Distil(Distillation, Defaults(FROM_NOTHING, FINE_TUNING | {"steps": 150}), augments=True, when=_trains_layers),
+    Distil(Distillation, Defaults(FROM_NOTHING, FINE_TUNING | {"steps": 150}), augments=True),
     TeachHead(),
     SelectClassifier(calibrates=True),
 )

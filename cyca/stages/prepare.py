@@ -70,24 +70,25 @@ class Prepare(Stage[ModelContext]):
         return {"augmentations", "trained_gmacs", "guard"}
 
     def run(self, context: ModelContext) -> None:
-        context.transforms = self._transforms(context)
+        context.transforms = transforms_for(context, self.leaves_out)
         sets = [context.source_images, *([context.target_images] if context.targets else [])]
         loaders = context.loaders(sets, context.transforms)
         loaders = context.cached(loaders, context.run.schedule) if self.caches else loaders
         context.source = context.training_source = loaders[0]
         context.target = context.training_target = loaders[-1]
 
-    def _transforms(self, context: ModelContext) -> list[str]:
-        general, training, run = context.general, context.training, context.run
-        wanted = any(isinstance(stage, Fit) and stage.augments for stage in context.stages)
-        if general.augmentations is not None or not wanted or training.has_linear_head_alone(context.model):
-            return general.augmentations or []
 
-        def check() -> list[str]:
-            probe = training.probe(context.checkpoint, context.source_images, general.seed)
-            return checked_transforms(probe, general.seed, self.leaves_out, run.schedule.check_seconds)
+def transforms_for(context: ModelContext, leaves_out: tuple[str, ...] = ()) -> list[str]:
+    general, training, run = context.general, context.training, context.run
+    wanted = any(isinstance(stage, Fit) and stage.augments for stage in context.stages)
+    if general.augmentations is not None or not wanted or training.has_linear_head_alone(context.model):
+        return general.augmentations or []
 
-        return run.once("augmentations", check)
+    def check() -> list[str]:
+        probe = training.probe(context.checkpoint, context.source_images, general.seed)
+        return checked_transforms(probe, general.seed, leaves_out, run.schedule.check_seconds)
+
+    return run.once("augmentations", check)
 
 
 def hold_out(images: Dataset, seed: int, most: int, fine_tunes: bool) -> tuple[Dataset, Dataset]:

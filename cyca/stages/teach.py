@@ -1,6 +1,7 @@
 """Stages that label the target, where no source is at hand or where teachers know more than the model does."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +13,11 @@ from cyca.engine.method import snapshot
 from cyca.errors import CycaError
 from cyca.methods.distillation import Distillation, cross_validated_logits, teach_head
 from cyca.methods.head_fitting import refit_head
+from cyca.models.classifier import Classifier
 from cyca.stages.base import DONE, Stage
 from cyca.stages.fit import Adapt
 from cyca.stages.model_run import ModelContext
+from cyca.stages.prepare import transforms_for
 from cyca.tasks.classification.serving import logits_of, predictor_at
 from cyca.tasks.classification.training import is_large
 from cyca.teachers import panel
@@ -24,6 +27,9 @@ SOURCE_ONE_IN = 3  # of the target's images, in number
 OF_TIME = 0.5  # of --time, for the passes of the teachers and the model
 LEAST_TAUGHT = 32  # images, however short the time
 MOST_STAND_INS, SURER_SHARE = 8000, 0.5
+ENOUGH_AGREEMENT = 0.9  # of a head with the teachers, on images that it did not learn from
+LEAST_THAWED, THAWED_MACS = 100, 3e12  # images, and their one pass through the stem: 900 for a ResNet-50
+type Labelled = tuple[Tensor, Tensor]
 
 
 def is_taught(context: ModelContext) -> bool:
@@ -137,9 +143,61 @@ def _lesson(context: ModelContext) -> tuple:
 
 
 class Distil(Adapt):
-    """Train the model's last layers on the teachers' labels."""
+    """Train the model's last layers on the teachers' labels, unless its head alone can learn them."""
 
     name = "distil"
+
+    def applies(self, context: ModelContext) -> bool:
+        return not context.training.has_linear_head_alone(context.model) or _may_thaw(context)
+
+    def run(self, context: ModelContext) -> None:
+        if context.training.has_linear_head_alone(context.model):
+            if context.run.once("agreement of head", lambda: _agreement_of_head(context)) >= ENOUGH_AGREEMENT:
+                return
+            _thaw(context)
+        super().run(context)
+
+
+def _may_thaw(context: ModelContext) -> bool:
+    """Where the profile froze all but the head, and the target is small enough to leave time for more."""
+    model = context.model
+    if context.request.has_budget or context.general.trained_gmacs is not None or not isinstance(model, Classifier):
+        return False
+    return model.can_thaw and LEAST_THAWED <= len(context.targets) <= THAWED_MACS / model.stem_macs
+
+
+def _agreement_of_head(context: ModelContext) -> float:
+    return (_unseen_logits(context).argmax(1) == _lessons(context)[0][1]).float().mean().item()
+
+
+def _thaw(context: ModelContext) -> None:
+    model: Any = context.model
+    teach_head(model.head, *_lessons(context))  # or its errors would send noise into the layers below
+    model.thaw()
+    first, context.models["source"] = context.models["source"].state_dict(), snapshot(model)
+    context.models["source"].load_state_dict(first)
+    context.transforms = transforms_for(context)
+    context.source = context.training_source = _clean(context, context.source_images)
+    target = context.loaders([context.target_images], context.transforms)
+    context.target = context.training_target = context.cached(target)[0]
+
+
+def _lessons(context: ModelContext) -> tuple[Labelled, Labelled]:
+    """Features with their labels: the target's, and those that the head must not forget."""
+    model, target, source = context.model, context.target, context.source
+    assert context.lesson is not None
+    taught = target.read(model, torch.arange(len(target)))[0].cpu(), context.lesson.labels[target.members]
+    torch.manual_seed(seed_of(context.general.seed, TeachHead.name))
+    features, labels = source.read(model, source.sample(len(target) + 1000))[::2] if context.has_source else taught
+    return taught, (features.cpu(), labels.cpu())
+
+
+def _unseen_logits(context: ModelContext) -> Tensor:
+    if context.unseen is None:
+        head: Any = context.model.head
+        taught, known = _lessons(context)
+        context.unseen = cross_validated_logits(head, taught, known if context.has_source else None)
+    return context.unseen
 
 
 class TeachHead(Stage[ModelContext]):
@@ -148,13 +206,8 @@ class TeachHead(Stage[ModelContext]):
     name, on_first_rank = "head", True
 
     def run(self, context: ModelContext) -> None:
-        head, target, source = context.model.head, context.target, context.source
-        assert context.lesson is not None and isinstance(head, torch.nn.Linear)
-        taught = target.read(context.model, torch.arange(len(target)))[0].cpu(), context.lesson.labels[target.members]
-        torch.manual_seed(seed_of(context.general.seed, self.name))
-        known = source.read(context.model, source.sample(len(target) + 1000))[::2] if context.has_source else taught
-        known = known[0].cpu(), known[1].cpu()
-        if context.training.has_linear_head_alone(context.model) and len(target) >= LEAST_TAUGHT:
-            context.unseen = cross_validated_logits(head, taught, known if context.has_source else None)
-        teach_head(head, taught, known)
+        head: Any = context.model.head
+        can_validate = context.training.has_linear_head_alone(context.model) and len(context.target) >= LEAST_TAUGHT
+        context.unseen = _unseen_logits(context) if can_validate else None
+        teach_head(head, *_lessons(context))
         context.outcomes[self.name] = DONE
