@@ -1,7 +1,13 @@
-"""Segmentation: mIoU or Dice of each recipe, the speed of `predict`, and memory on a folder of GTA5's size."""
+"""Segmentation: mIoU or Dice of each recipe, the speed of `predict`, and memory on a folder of GTA5's size.
+
+A part is a recipe of `adapt`, `train` or `target` (`train model` on the source or on the target's masks), `predict` or
+`memory`. Four more adapt the model of `train`: `both` with its source, `model` alone, `onnx` as a black box, and `one`
+with one labelled target image.
+"""
 
 import argparse
 import json
+import shutil
 import statistics
 import sys
 import tempfile
@@ -22,11 +28,17 @@ PAIRS = {  # the source, the target, and the target's test split
     "cells": ("cells/yellow", "cells/purple_train", "cells/purple_test"),
     "to-chase": ("vessels/drive_train", "vessels/chase_train", "vessels/chase_test"),
     "to-drive": ("vessels/chase_train", "vessels/drive_train", "vessels/drive_test"),
+    "to-carla": ("streets/camvid_train", "streets/carla", "streets/carla"),  # these two targets have no split
+    "to-yellow": ("cells/purple_train", "cells/yellow", "cells/yellow"),
+    "drive": ("vessels/drive_train", "vessels/drive_train", "vessels/drive_test"),  # these three have no shift
+    "purple": ("cells/purple_train", "cells/purple_train", "cells/purple_test"),
+    "camvid": ("streets/camvid_train", "streets/camvid_train", "streets/camvid_test"),
 }
+HAVE = "both", "model", "onnx", "one"
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="holds the pairs' folders, and gta5")
-parser.add_argument("parts", nargs="+", help="recipes of adapt, target (train on its masks), predict or memory")
+parser.add_argument("parts", nargs="+", help="as above")
 parser.add_argument("--pair", choices=PAIRS, default="streets")
 parser.add_argument("--arch")
 parser.add_argument("--time", help="a budget for each run, such as 2m")
@@ -37,33 +49,66 @@ parser.add_argument("--links", type=int, nargs="+", default=[2500, 25_000])
 args = parser.parse_args()
 source, target, test = (args.data / name for name in PAIRS[args.pair])
 arch = ["--arch", args.arch] * bool(args.arch)
+budget = ["--time", args.time] * bool(args.time)
 
 
-def output(recipe: str, seed: int) -> Path:
-    return work / f"{args.pair}-{args.arch or 'default'}-{recipe}-{args.time}-{seed}.safetensors"
+def output(part: str, seed: int) -> Path:
+    data = {"train": source.name, "target": target.name}.get(part, f"{args.pair}-{part}")
+    return work / f"{data}-{args.arch or 'default'}-{args.time}-{seed}.safetensors"
 
 
 def score(ckpt: Path | str) -> float:
-    scores = cyca.evaluate(ckpt, test)
+    if not (file := work / f"{Path(ckpt).relative_to(work).as_posix().replace('/', '-')}.{test.name}.json").exists():
+        file.write_text(json.dumps(cyca.evaluate(ckpt, test)))
+    scores = json.loads(file.read_text())
     return 100 * scores["dice"].get("vessel", scores["miou"])
 
 
-def run(recipe: str, seed: int) -> dict:
-    out = output(recipe, seed)
+def trained(part: str, seed: int) -> dict:
+    out = output(part, seed)
     if not out.with_suffix(".json").exists():
-        adapting = ["adapt", "--src", source, "--tgt", target / "images", "--recipe", recipe]
-        command = ["train", "model", "--src", target] if recipe == "target" else adapting
-        summary = summary_of(*command, "--out", out, "--seed", seed, *arch, *["--time", args.time] * bool(args.time))
-        before = out if recipe == "target" else f"{out}.run/source.safetensors"
-        summary |= {"before": score(before), "after": score(out)}
-        out.with_suffix(".json").write_text(json.dumps(summary))
+        command = "train", "model", "--src", source if part == "train" else target, "--out", out, "--seed", seed
+        out.with_suffix(".json").write_text(json.dumps(summary_of(*command, *arch, *budget)))
     return json.loads(out.with_suffix(".json").read_text())
+
+
+def one_labelled(seed: int) -> Path:
+    folder = work / f"{target.name}-labelled-{seed}"
+    for part in "images", "masks":
+        (folder / part).mkdir(parents=True, exist_ok=True)
+        shutil.copy(sorted((target / part).iterdir())[7 * seed], folder / part)
+    shutil.copy(target / "classes.txt", folder)
+    return folder
+
+
+def run(part: str, seed: int) -> dict:
+    out, options = output(part, seed), ["--src", source, "--recipe", part, *arch]
+    if part in ("train", "target"):
+        return trained(part, seed) | dict.fromkeys(("before", "after"), score(out))
+    before = Path(f"{out}.run/source.safetensors")
+    if part in HAVE:
+        trained("train", seed)
+        ckpt = before = output("train", seed)
+        if part == "onnx" and not (ckpt := before.with_suffix(".onnx")).exists():
+            summary_of("export", "--ckpt", before, "--out", ckpt)
+        options = [
+            "--ckpt",
+            ckpt,
+            *{"both": ["--src", source], "one": ["--tgt-labels", one_labelled(seed)]}.get(part, []),
+        ]
+    if not out.with_suffix(".json").exists():
+        summary = summary_of("adapt", "--tgt", target / "images", "--out", out, "--seed", seed, *options, *budget)
+        out.with_suffix(".json").write_text(json.dumps(summary))
+    return json.loads(out.with_suffix(".json").read_text()) | {"before": score(before), "after": score(out)}
 
 
 def accuracy(recipes: list[str]) -> None:
     with ThreadPoolExecutor(args.jobs) as pool:
         futures = {recipe: [pool.submit(run, recipe, seed) for seed in args.seeds] for recipe in recipes}
-        header("mIoU or vessel Dice, %", ["recipe", "source only", "result", "each seed", "source kept", "seconds"])
+        header(
+            "mIoU or vessel Dice, %",
+            ["recipe", "source only", "result", "each seed", "estimated", "source kept", "seconds"],
+        )
         for recipe, pending in futures.items():
             runs = [future.result() for future in pending]
             means = (f"{statistics.mean(one[name] for one in runs):.1f}" for name in ("before", "after"))
@@ -71,7 +116,15 @@ def accuracy(recipes: list[str]) -> None:
                 " ".join(f"{one['after']:.1f}" for one in runs),
                 sum(one.get("chosen") == "source" for one in runs),
             )
-            row(recipe, *means, each, kept, f"{max(one['seconds'] for one in runs):.0f}")
+            guesses = [one["estimated_miou"] for one in runs if "estimated_miou" in one]
+            row(
+                recipe,
+                *means,
+                each,
+                f"{100 * statistics.mean(guesses):.1f}" if guesses else "",
+                kept,
+                f"{max(one['seconds'] for one in runs):.0f}",
+            )
 
 
 @torch.no_grad()

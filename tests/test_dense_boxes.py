@@ -5,7 +5,7 @@ import onnx
 import pytest
 import torch
 from foreign_segmenters import NAMES, STATED, images_in, stacked
-from helpers import ROOT, cyca, report, scenes
+from helpers import ROOT, cyca, report, scenes, write
 from onnx import helper, numpy_helper
 from torch import nn
 from torch.jit._trace import trace
@@ -98,6 +98,17 @@ def test_what_is_not_known_is_asked_for():
     assert "gives class 2" in cyca(*command, *STATED, "--classes", "a,b", status=1).stderr
     command = "train", "model", "--ckpt", "m.onnx", "--src", "src", "--out", "m.safetensors"
     assert "can only be run" in cyca(*command, status=1).stderr
+
+
+def test_a_black_box_teaches_a_student():
+    scenes("tgt", seed=1), scenes("test", 4, seed=2), write("c.toml", quick := "augmentations = []\nbatch_size = 4\n")
+    command = "adapt", "--ckpt", graph(ARGMAX, kind="int64"), *STATED, *CLASSES, "--tgt", "tgt", "--config", "c.toml"
+    assert "worse than --ckpt" in cyca(*command, "--out", "a.safetensors", "--steps", 1, status=1).stderr
+    assert not as_path("a.safetensors").exists()
+    write("c.toml", quick + "guard = false")  # so small a student cannot match this box, which is all but perfect
+    summary = report(*command, "--out", "b.safetensors", "--steps", 100)
+    assert summary["network"] == "compact" and summary["teachers"]["labels"] == "tutor"
+    assert report("eval", "--ckpt", "b.safetensors", "--src", "test")["miou"] > 0.8
 
 
 def test_any_segmenter_gives_a_predictor(logits):

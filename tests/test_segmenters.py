@@ -237,8 +237,9 @@ def test_classes_that_differ_by_colour_alone_keep_their_colours():
     assert "blur" in used and "texture" not in used
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("teacher_is_good", [True, False])
-def test_a_teacher_labels_the_target_only_if_it_knows_the_source_better(trained, teacher_is_good, monkeypatch):
+def test_a_tutor_labels_the_target_only_if_its_masks_hold_up_better(trained, teacher_is_good, monkeypatch):
     scenes("src"), scenes("tgt", seed=1)
     train(
         "--arch", "resnet10t", "--size", "64", config=QUICK + "pretrained = false", steps=2 if teacher_is_good else 40
@@ -246,10 +247,54 @@ def test_a_teacher_labels_the_target_only_if_it_knows_the_source_better(trained,
     train(out="poor.safetensors", steps=1)
     monkeypatch.setattr("cyca.stages.label_target.LEAST_STEPS", 1)
     teacher = trained if teacher_is_good else "poor.safetensors"
-    monkeypatch.setattr("cyca.stages.label_target.LabelTarget._adapted", lambda *_: Path(teacher))
+    monkeypatch.setattr("cyca.stages.label_target.TrainTutor._trained", lambda *_: Path(teacher))
     summary = adapt("m.safetensors", steps=80 if teacher_is_good else 3)
-    assert ("tutor" in summary) == teacher_is_good
+    assert (summary["teachers"]["labels"] == "default backbone") == teacher_is_good
     assert not teacher_is_good or miou("a.safetensors", "tgt") > miou("m.safetensors", "tgt") + 0.2
+
+
+def taught(*more, out="a.safetensors", steps=60, config=QUICK):
+    return report("adapt", "--tgt", "tgt", "--out", out, "--steps", steps, "--config", write("c.toml", config), *more)
+
+
+def test_the_model_alone_is_adapted_and_says_how_good_it_is(trained):
+    scenes("tgt", shifted=True, seed=1), scenes("test", 8, shifted=True, seed=2)
+    summary, before = taught("--ckpt", trained), miou(trained, "test")
+    assert summary["chosen"] == "adapted" and (after := miou("a.safetensors", "test")) > before + 0.1
+    assert summary["estimate_low"] < after < summary["estimate_high"] and "source_miou_after" not in summary
+    assert summary["estimated_miou"] > summary["estimated_miou_before"] == pytest.approx(before, abs=0.15)
+    estimate = report("eval", "--ckpt", "a.safetensors", "--tgt", "test")
+    assert estimate["estimate_low"] < after < estimate["estimate_high"]
+    shutil.rmtree("test/masks")
+    assert report("eval", "--ckpt", "a.safetensors", "--tgt", "test") == estimate
+
+
+def test_the_model_alone_is_not_harmed_where_there_is_no_shift(trained):
+    scenes("tgt", seed=1), scenes("test", 8, seed=2)
+    taught("--ckpt", trained, steps=20)
+    assert miou("a.safetensors", "test") > miou(trained, "test") - 0.01
+    assert taught("--ckpt", trained, "--overwrite", steps=5, config=QUICK + "learning_rate = 4")["chosen"] == "source"
+
+
+def test_a_few_masks_of_the_target_teach_what_no_teacher_knows(trained):
+    for folder, count, seed in ("tgt", 12, 1), ("given", 3, 2), ("test", 6, 3):
+        for file in scenes(folder, count, seed=seed) and Path(folder, "masks").iterdir():
+            save(file, np.where(load(file) == 2, 1, load(file)))  # here a disc counts as a box
+    summary = taught("--ckpt", trained, "--tgt-labels", "given")
+    scores = [report("eval", "--ckpt", one, "--src", "test")["per_class"]["box"] for one in (trained, "a.safetensors")]
+    assert summary["labelled_target_images"] == 3 and scores[1] > scores[0] + 0.1
+    command = "adapt", "--ckpt", trained, "--tgt", "tgt", "--out", "b.safetensors", "--tgt-labels"
+    assert "has no masks" in cyca(*command, bars("classes", 2), status=2).stderr
+    assert "only the default recipe" in cyca(*command, "given", "--recipe", "adda", status=2).stderr
+
+
+@pytest.mark.slow
+def test_an_onnx_segmenter_teaches_a_student(trained):
+    scenes("tgt", seed=1), scenes("test", 8, seed=2), cyca("export", "--ckpt", trained, "--out", "m.onnx")
+    summary = taught("--ckpt", "m.onnx", steps=150)
+    assert summary["teachers"]["labels"] == "tutor" and miou("a.safetensors", "test") > 0.8
+    command = "adapt", "--ckpt", "m.onnx", "--tgt", "tgt", "--out", "b.safetensors", "--config", "c.toml"
+    assert "worse than --ckpt" in cyca(*command, "--steps", 1, status=1).stderr and not Path("b.safetensors").exists()
 
 
 def test_mixing_up_tasks_is_explained(trained):

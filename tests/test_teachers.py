@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+from cyca.config.profiles import PROFILES, Profile
 from cyca.data.labels import read_classes
 from cyca.methods.distillation import teach_head
 from cyca.models.checkpoints.format import load_own_model
@@ -70,6 +71,20 @@ def test_teachers_mend_the_users_own_network_and_say_how_good_it_is(source):
         one["confidence"] for one in records(cyca("predict", "--ckpt", "a.safetensors", "--src", "tgt", "--json"))
     ]
     assert sum(confidences) / 60 == pytest.approx(summary["estimated_accuracy"], abs=0.02)
+
+
+@pytest.mark.parametrize("enough", [0, 1.1], ids=["the head learns the lesson", "it falls short"])
+def test_a_heavy_models_last_stage_is_trained_only_if_its_head_falls_short(enough, monkeypatch):
+    monkeypatch.setitem(PROFILES, "cpu", Profile(head_only_gmacs=0))
+    monkeypatch.setattr("cyca.models.classifier.AFTER_STEM_MACS", 3e6)
+    monkeypatch.setattr("cyca.stages.teach.LEAST_THAWED", 1)
+    monkeypatch.setattr("cyca.stages.teach.ENOUGH_AGREEMENT", enough)
+    monkeypatch.setattr("cyca.stages.model_run.ModelContext.default_steps", lambda *_: 10)
+    summary = adapt("--ckpt", "m.safetensors", config="quick.toml")
+    old, new = weights("m.safetensors"), weights("a.safetensors")
+    moved = {name.split(".")[0] for name in old if not old[name].equal(new[name])}
+    assert ("layer4" in moved) == bool(enough) == ("distil" in summary["stages"]) and "conv1" not in moved
+    assert accuracy("a.safetensors") > 0.9 and summary["estimated_accuracy_before"] < 0.85
 
 
 def test_eval_estimates_without_reading_labels():
@@ -244,8 +259,8 @@ def test_an_estimate_lies_in_its_interval_and_rises_with_agreement(seed, images,
         F.one_hot(labels, 3).float(), clusters(random, labels, 0.5), [labels, witness], is_independent
     )
     estimates = reference.estimate(other), reference.estimate(labels)
-    assert all(0 <= one.low <= one.accuracy <= one.high <= 1 for one in estimates)
-    assert estimates[0].accuracy <= estimates[1].accuracy
+    assert all(0 <= one.low <= one.score <= one.high <= 1 for one in estimates)
+    assert estimates[0].score <= estimates[1].score
 
 
 @pytest.mark.parametrize("bias", [True, False])

@@ -8,13 +8,14 @@ from cyca.data.labels import labelled_samples
 from cyca.data.selection import FilesFrom, select
 from cyca.data.unlabelled import by_content
 from cyca.errors import UsageError
+from cyca.inference.black_boxes import kind_of_model
 from cyca.io.files import as_path
 from cyca.models.checkpoints.format import kind_of, load_generator
 from cyca.models.checkpoints.spec import Hints, ModelSpec
 from cyca.runtime.distributed import Ranks
 from cyca.tasks import classification
 from cyca.tasks.serving import serving_of
-from cyca.teachers.estimating import estimate_accuracy
+from cyca.teachers.estimating import estimate_accuracy, estimate_overlap
 from cyca.translation.evaluation import judge_generator
 
 
@@ -40,7 +41,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a model or judge a generator, and return what `--json` prints. `failed` counts unreadable images.
 
-    With `tgt`, a classifier's accuracy on those images is estimated without their labels, and `src` is optional.
+    With `tgt`, a model's score on those images is estimated without their labels, and `src` is optional.
     """
     part, model, ignored = parse_shard(shard), ModelSpec(ckpt, key, range, **hints), list(map(str, ignore))
     ranks = Ranks.join(model.device_for(device))
@@ -48,15 +49,16 @@ def evaluate(
     if (labeler or weights) and kind != "generator":
         raise UsageError(f"--labeler and --weights are for judging a generator, and {model.path} is none. Drop them.")
     if tgt is not None and kind != "generator":
-        if kind != classification.TASK.name:
-            raise UsageError(f"--tgt: only a classifier's score can be estimated, and {model.path} is none. Drop it.")
         ranks.refuse_sharing("An estimate")
         refuse_unused("an estimate", shard=shard, windows=windows, ignore=ignored, masks=masks, precision=precision)
+        target = by_content([select(as_path(tgt), files_from, include, exclude, option="--tgt")], "--tgt").samples
+        if kind_of_model(model) != classification.TASK.name:
+            refuse_unused("a segmenter's estimate", src=src)
+            return estimate_overlap(model, target, ranks.device)
         source = labelled_samples(select(as_path(src), exclude=exclude, splits=("train",))) if src else []
-        target = select(as_path(tgt), files_from, include, exclude, option="--tgt")
-        return estimate_accuracy(model, source, by_content([target], "--tgt").samples, ranks.device)
+        return estimate_accuracy(model, source, target, ranks.device)
     if src is None:
-        raise UsageError("Name the images with --src. For a classifier, --tgt does without labels.")
+        raise UsageError("Name the images with --src. For an estimate, --tgt does without labels.")
     layout = select(as_path(src), files_from, include, exclude, masks=masks, splits=("val", "test"))
     if model.is_onnx or kind != "generator":
         return serving_of(model, ranks.device, precision, windows).evaluate(layout, ignored, part, ranks)

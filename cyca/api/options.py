@@ -10,8 +10,7 @@ from cyca.config.load import check_nested, make_config, read_config
 from cyca.config.options import PathLike
 from cyca.config.registry import Registry
 from cyca.config.schema import General
-from cyca.data.labels import given_labels
-from cyca.data.layout import Layout
+from cyca.data.layout import Layout, Sample
 from cyca.data.selection import select
 from cyca.data.tables import read_text
 from cyca.data.unlabelled import Unlabelled, by_content
@@ -76,8 +75,6 @@ def source_layouts(src: Sources | None, options: TrainingOptions) -> list[Layout
     return [select(path, exclude=exclude, masks=masks, splits=("train",)) for path in paths]
 
 
-def target_images(tgt: PathLike, options: TrainingOptions, labels: PathLike | None = None) -> Unlabelled:
-    exclude = options.get("exclude", ())
-    layout = select(as_path(tgt), exclude=exclude, option="--tgt", splits=("train",))
-    labelled = given_labels(select(as_path(labels), exclude=exclude, option="--tgt-labels")) if labels else []
+def target_images(tgt: PathLike, options: TrainingOptions, labelled: Sequence[Sample] = ()) -> Unlabelled:
+    layout = select(as_path(tgt), exclude=options.get("exclude", ()), option="--tgt", splits=("train",))
     return by_content([layout], "--tgt", labelled)

@@ -26,7 +26,7 @@ from cyca.cli.shell import (
 @click.option(
     "--tgt",
     metavar="PATH",
-    help="Unlabelled images, to estimate a classifier's accuracy on. Or a generator's wanted style.",
+    help="Unlabelled images, to estimate a model's score on. Or a generator's wanted style.",
 )
 @click.option("--labeler", metavar="FILE", help="For a generator: a model whose predictions should survive.")
 @click.option("--weights", metavar="FILE", help="For a generator: ResNet-18's weights, in place of a download.")
@@ -39,7 +39,7 @@ from cyca.cli.shell import (
 def evaluate(as_json: bool, overwrite: bool, **arguments: Any) -> bool:
     """Score a model on labelled images, whose classes are matched by name. Or judge a generator.
 
-    With --tgt, estimate a classifier's accuracy on images that have no labels. Its source (--src) then helps.
+    With --tgt, estimate a model's score on images that have no labels. Its source (--src) then helps.
 
     \b
     Examples:

@@ -129,7 +129,9 @@ def translator(as_json: bool, **arguments: Any) -> bool:
 @click.command()
 @click.option("--src", metavar="PATH", multiple=True, help="The labelled images, if you have them. Repeatable.")
 @click.option("--tgt", metavar="PATH", required=True, help="The new images. Their labels, if any, are never read.")
-@click.option("--tgt-labels", metavar="PATH", help="A few new images that you have labelled: class folders or a CSV.")
+@click.option(
+    "--tgt-labels", metavar="PATH", help="A few new images that you have labelled: class folders, a CSV or masks."
+)
 @click.option("--ckpt", metavar="FILE", help="The model to adapt: cyca's or your own.  [default: train one first]")
 @click.option("--recipe", type=choice(ADAPT_RECIPES), help="The others are the papers'.  [default: default]")
 @training_options

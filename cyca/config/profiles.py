@@ -19,9 +19,9 @@ class Profile:
     caches_features: bool = _size(True, "Whether frozen layers see a few cached views of each image, not new ones")
     window_pixels: int = _size(180_000, "Pixels at which a new segmenter's backbone sees a frame")  # 480x360 just fits
     detail_pixels: int = _size(2**20, "Pixels at which its decoder sees a frame, if the backbone is a ViT")
-    trained_macs_per_pixel: float = _size(50_000, "MACs a pixel up to which a segmenter is not frozen")  # ResNet-18
+    trained_macs_per_pixel: float = _size(125_000, "MACs a pixel up to which a segmenter is not frozen")  # a U-Net
     crop_pixels: float = _size(224**2, "Pixels of such a segmenter's training crops")
-    pseudo_labelled_images: int = _size(600, "Target images that a separate teacher labels")
+    pseudo_labelled_images: int = _size(300, "Target frames that a segmenter's teachers label")
     taught_images: int = _size(3000, "Target images that foundation models label, beside a third as many of the source")
     paper_generator: str = _size("resnet", "The generator of the papers' recipes on photos")
     paper_generator_steps: int = _size(2000, "Its steps")

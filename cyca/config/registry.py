@@ -33,7 +33,6 @@ PROVIDERS = Registry(
     | dict.fromkeys(("transformers", "black-box"), "models.providers.nameless")
 )
 FOUNDATIONS = Registry(dinov2="teachers.dinov2:Dinov2", clip="teachers.clip:Clip")
-TEACHERS = Registry(model="teachers.model:ModelTeacher")
 
 
 class Format(NamedTuple):

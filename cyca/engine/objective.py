@@ -11,12 +11,10 @@ class Objective(Protocol):
     score: str  # the one of `scores` to go by
     balances: bool  # whether the loss can even out classes by itself
 
-    def loss(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0, balance: float = 0.0) -> Tensor:
-        """`balance` evens out what drawing images cannot: the classes within an image."""
-
-    def overlap(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """The Dice loss. Only masks have one."""
-        return logits.new_zeros(())
+    def loss(
+        self, logits: Tensor, labels: Tensor, smoothing: float = 0.0, balance: float = 0.0, dice: float = 0.0
+    ) -> Tensor:
+        """For masks, `balance` evens out the classes within an image, and `dice` weighs the Dice loss."""
 
     def each_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The plain cross-entropy of each image."""

@@ -36,6 +36,7 @@ class Request:
     tutor: ModelSpec | None = None  # a --ckpt that only teaches; `model` then describes its student
     descriptions: dict[str, str] = field(default_factory=dict)  # of the classes that --classes names
     detailed: bool = True  # whether a new segmenter may get the decoder that sees every pixel
+    teaches_masks: bool = True  # whether a segmenter may learn from teachers, and a U-Net be trained whole
     started: float = field(default_factory=time.monotonic)
 
     @property

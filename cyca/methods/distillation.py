@@ -1,12 +1,13 @@
 """A student learns the teachers' labels for the target, under strong augmentation, beside the source's own."""
 
 import copy
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cyca.config.schema import Optimisation
+from cyca.config.schema import Optimisation, Weight, setting
 from cyca.engine.loaders import Loader, balancing_weights
 from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam, model_groups
 from cyca.models.base import TaskModel
@@ -18,7 +19,7 @@ GAIN, DECAY, ITERATIONS = 10.0, 1e-4, 100  # of the head's change: its scale, it
 
 
 class Distillation(Method):
-    Settings = Optimisation
+    Settings: ClassVar[type[Optimisation]] = Optimisation
 
     def __init__(self, model: TaskModel, source: Loader, target: Loader, settings: Optimisation) -> None:
         super().__init__()
@@ -41,9 +42,26 @@ class Distillation(Method):
 
     def step(self, batch: Batch, progress: Tensor, update: Update) -> Losses:
         x, y = self.target.prepare(batch["x"], batch["y"], "strong")
-        loss = self.target.objective.loss(self.model.trained_forward(x)[1], y, self.settings.smoothing)
-        update(loss, self.optimisers[0])
+        update(loss := self.loss(self.model.trained_forward(x)[1], y), self.optimisers[0])
         return {"task": loss}
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return self.target.objective.loss(logits, labels, self.settings.smoothing)
+
+
+class MaskLearning(Optimisation, frozen=True):
+    dice: Weight = setting(0.0, "The weight of the Dice loss.")
+    tutor: bool = setting(True, "Whether the default backbone is trained first, to label the target for any other.")
+
+
+class MaskDistillation(Distillation):
+    Settings = MaskLearning
+    settings: MaskLearning
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return self.target.objective.loss(
+            logits, labels, self.settings.smoothing, self.settings.balance, self.settings.dice
+        )
 
 
 def teach_head(head: nn.Linear, target: tuple[Tensor, Tensor], source: tuple[Tensor, Tensor]) -> None:

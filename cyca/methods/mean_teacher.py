@@ -9,6 +9,7 @@ from cyca.engine.loaders import Loader
 from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam, model_groups
 from cyca.io.pixels import IGNORED, class_frequencies, resize_labels
 from cyca.methods.adda import Alignment, DomainDiscriminator
+from cyca.methods.distillation import MaskLearning
 from cyca.models.base import TaskModel
 
 # A class under this frequency is held near where it began, give or take this much on a log scale.
@@ -17,18 +18,16 @@ COUNTING_RATE, BIAS_RATE, MOST_BIAS = 0.04, 0.03, 3  # slow, since one batch sho
 NEGLIGIBLE = 5e-4  # of the pixels
 
 
-class MeanTeacherSettings(Alignment, frozen=True):
+class MeanTeacherSettings(Alignment, MaskLearning, frozen=True):
     alignment: Weight = 0.01
     gate: Fraction = setting(0.6, "Alignment counts only while the discriminator's accuracy is this high.")
     consistency: Weight = setting(1.0, "The weight of the loss on pseudo-labels.")
-    dice: Weight = setting(0.0, "The weight of the Dice loss on the source.")
     confidence: Fraction = setting(0.0, "The probability that a pseudo-label needs.")
     target_balance: Fraction = setting(0.3, "`balance` for pseudo-labels. Too much makes small things swell.")
     mixing: Fraction = setting(0.5, "The fraction of a source image's classes that is pasted on a target (ClassMix).")
     matching: Weight = setting(1.5, "How far source images move towards the target's channel statistics, at most.")
     source_first: Fraction = setting(0.2, "The fraction of the run for which only the matched source is learnt.")
     holds_shares: bool = setting(True, "Whether a bias on the teacher keeps rare classes near their first frequency.")
-    tutor: bool = setting(True, "Whether the default backbone is adapted first, as the teacher of any other.")
 
     def unused(self) -> set[str]:
         return (
@@ -84,13 +83,11 @@ class MeanTeacher(Method):
             )
         source, target = self.model.trained_forward(torch.cat([xs, self.target.disturb(mixed)]))[1].chunk(2)
         losses = {
-            "task": objective.loss(source, ys, settings.smoothing, settings.balance),
+            "task": objective.loss(source, ys, settings.smoothing, settings.balance, settings.dice),
             "consistency": objective.loss(
                 target, pseudo_labels, 0.0, settings.balance if taught else settings.target_balance
             ),
         }
-        if settings.dice:
-            losses["task"] = losses["task"] + settings.dice * objective.overlap(source, ys)
         # Until the matched source has mended the teacher's grossest mistakes, its labels would only set them fast.
         total = (
             losses["task"]

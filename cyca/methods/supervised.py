@@ -44,9 +44,7 @@ class Supervised(Method):
             one_step = Ascent(ascent_steps=1, ascent_levels=self.settings.ascent_levels)
             x = torch.cat([ascend(x[:count], y[:count], self.model.eval(), self.source.objective, one_step), x[count:]])
             self.model.train()
-        objective, logits = self.source.objective, self.model.trained_forward(x)[1]
-        loss = objective.loss(logits, y, self.settings.smoothing, self.settings.balance)
-        if self.settings.dice:
-            loss = loss + self.settings.dice * objective.overlap(logits, y)
+        settings, logits = self.settings, self.model.trained_forward(x)[1]
+        loss = self.source.objective.loss(logits, y, settings.smoothing, settings.balance, settings.dice)
         update(loss, self.optimisers[0])
         return {"task": loss}

@@ -2,18 +2,20 @@
 
 from dataclasses import replace
 
-from cyca.methods.distillation import Distillation
+from cyca.methods.distillation import Distillation, MaskDistillation
 from cyca.methods.mean_teacher import MeanTeacher
 from cyca.methods.self_training import SelfTraining
 from cyca.methods.supervised import Supervised
 from cyca.recipes.plain import CLASSIFIER_EPOCHS, FINE_TUNING, FROM_NOTHING, SEGMENTER_EPOCHS, for_segmenter, training
+from cyca.stages import label_target
 from cyca.stages.augment_setup import AugmentRecipe
 from cyca.stages.base import Recipe
 from cyca.stages.conclude import Score, Select
 from cyca.stages.estimate import SelectClassifier
+from cyca.stages.estimate_masks import SelectSegmenter
 from cyca.stages.fit import Adapt, FitHead, KeepSourceModel, Train, TrainSourceModel
 from cyca.stages.generators import FindRegions, TrainGenerators, TrainLabeler
-from cyca.stages.label_target import LabelTarget, gains_from_default_backbone
+from cyca.stages.label_target import DistilMasks, LabelFrames, PrepareSource, TrainFirstModel, TrainTutor
 from cyca.stages.model_run import ModelContext, Recipes
 from cyca.stages.prepare import HoldOut, Prepare, TryHead
 from cyca.stages.teach import AskTeachers, Distil, StandIn, TeachHead, is_taught
@@ -73,6 +75,18 @@ _SOURCE_FREE = Recipe(
     ),
     SelectClassifier(calibrates=True),
 )
+_STUDENT = for_segmenter(
+    600, 400, {"balance": 0.2}, detailed={"steps": 800, "dice": 0.5, "balance": 0.1, "learning_rate": 4e-3}
+)
+_TAUGHT_MASKS = Recipe(
+    PrepareSource(),
+    TrainFirstModel(Supervised, SEGMENTER, augments=True),
+    KeepSourceModel("default"),
+    TrainTutor(),
+    LabelFrames(),
+    DistilMasks(MaskDistillation, _STUDENT, augments=True),
+    SelectSegmenter(),
+)
 ADAPT: Recipes = {
     "classifier": Recipe(
         _PREPARE,
@@ -93,9 +107,11 @@ ADAPT: Recipes = {
         Prepare(),
         TrainSourceModel(Supervised, SEGMENTER, augments=True),
         KeepSourceModel("default"),
-        LabelTarget("model", when=lambda context: context.settings.tutor and gains_from_default_backbone(context)),
+        TrainTutor(),
+        LabelFrames(teaches_alone=False),
         Adapt(MeanTeacher, _MEAN_TEACHER, augments=True, least_epochs=SEGMENTER_EPOCHS),
         Select(),
+        instead=[(label_target.is_taught, _TAUGHT_MASKS)],
     ),
 }
 

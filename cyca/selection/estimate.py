@@ -22,16 +22,16 @@ NEIGHBOURS, DEVIATIONS = 5, 2.0
 
 
 class Estimate(NamedTuple):
-    accuracy: float
+    score: float
     low: float
     high: float
 
-    def named(self, suffix: str = "") -> dict[str, float]:
-        names = "estimated_accuracy", "estimate_low", "estimate_high"
+    def named(self, suffix: str = "", score: str = "accuracy") -> dict[str, float]:
+        names = f"estimated_{score}", "estimate_low", "estimate_high"
         return {name + suffix: round(value, 4) for name, value in zip(names, self, strict=True)}
 
     def __str__(self) -> str:
-        return f"{self.accuracy:.0%} ({self.low:.0%} to {self.high:.0%})"
+        return f"{self.score:.0%} ({self.low:.0%} to {self.high:.0%})"
 
 
 @dataclass(frozen=True)

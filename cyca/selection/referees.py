@@ -64,18 +64,27 @@ def _graph(features: Tensor, classes: int) -> tuple[Tensor, Tensor]:
     return nearest, (mutual + ONE_WAY)[..., None]
 
 
+def principal_axes(centred: Tensor, count: int) -> Tensor:
+    return torch.linalg.eigh((centred.T @ centred).double())[1][:, -count:].float()
+
+
 def _principal(source: Tensor, target: Tensor) -> tuple[Tensor, ...]:
     both = torch.cat([source, target])
-    both = both @ torch.linalg.eigh((both.T @ both).double())[1][:, -AXES:].float()
+    both = both @ principal_axes(both, AXES)
     return (both / (both.std() + 1e-12)).split([len(source), len(target)])
 
 
+def discriminant(x: Tensor, shares: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
+    """Linear discriminant analysis with even priors, as a weight and a bias. A row may be shared among classes."""
+    counts = shares.sum(0)
+    means = shares.T @ x / counts.clamp(min=1e-6)[:, None]
+    x, weighted = x.double(), means.T.double() * counts
+    scatter = (((x.T * shares.sum(1)) @ x - weighted @ means.double()) / counts.sum().clamp(min=1)).float()
+    weight = torch.linalg.solve(scatter + (ridge * scatter.diag().mean() + 1e-6) * torch.eye(len(scatter)), means.T).T
+    return weight, -(means * weight).sum(1) / 2 - 1e4 * (counts == 0)
+
+
 def _discriminant(x: Tensor, labels: Tensor, points: Tensor, classes: int, ridge: float) -> Tensor:
-    """The logits of `points` under linear discriminant analysis. Labels outside the classes are ignored."""
-    x, labels = x[labels < classes], labels[labels < classes]
-    counts = labels.bincount(minlength=classes)
-    means = x.new_zeros(classes, x.shape[1]).index_add_(0, labels, x) / counts.clamp(min=1)[:, None]
-    residuals = x - means[labels]
-    scatter = residuals.T @ residuals / max(len(x), 1)
-    weight = torch.linalg.solve(scatter + (ridge * scatter.diag().mean() + 1e-6) * torch.eye(len(scatter)), means.T)
-    return points @ weight - (means.T * weight).sum(0) / 2 + counts.log().clamp(min=-1e4)
+    """The logits of `points`. Labels outside the classes are ignored."""
+    shares = (labels[:, None] == torch.arange(classes)).float()
+    return F.linear(points, *discriminant(x, shares, ridge)) + shares.sum(0).clamp(min=1).log()

@@ -14,7 +14,7 @@ from cyca.stages.conclude import Select
 from cyca.stages.model_run import ModelContext
 from cyca.teachers.consensus import OWN, Testimony, consensus
 
-TOLERANCE = 0.01  # of accuracy, that a student may lose to a model which cannot be handed back
+TOLERANCE = 0.01  # of its score, that a student may lose to a model which cannot be handed back
 LEAST_GAIN = 0.25  # of the predictions that changed; with less, the teachers' labels are too doubtful
 LEAST_OWN_LEAD = 0.005  # with no source, the witness is made of the model's own labels, and less is its noise
 UNAIDED = (
@@ -36,7 +36,7 @@ class SelectClassifier(Select):
             decision = _by_teachers(context, decision, context.lesson.part(rows))
         elif not context.has_source:
             decision = beyond_noise(decision)
-        if before is None or not _can_keep(context):
+        if before is None or not can_keep(context):
             return decision
         given = _given(context, decision)
         if decision.improved and (old := int((before == given).sum())) > (new := int((after == given).sum())):
@@ -57,10 +57,10 @@ class SelectClassifier(Select):
         figures = decision.figures | estimate.named()
         for when, predictions in zip(("before", "after"), _predictions(context, decision), strict=True):
             figures |= {} if predictions is None else reference.estimate(predictions).named(f"_{when}")
-        reason, accuracy = f"{reason} The result's accuracy on --tgt is about {estimate}.", estimate.accuracy
+        reason, accuracy = f"{reason} The result's accuracy on --tgt is about {estimate}.", estimate.score
         if context.unseen is not None and chosen == "adapted":
             unseen = context.unseen[decision.positions]
-            figures["estimated_accuracy_unseen"] = later = round(reference.estimate(unseen.argmax(1)).accuracy, 4)
+            figures["estimated_accuracy_unseen"] = later = round(reference.estimate(unseen.argmax(1)).score, 4)
             reason += f" On further images it is about {later:.0%}."
             logits, accuracy = torch.cat([logits, unseen]), (accuracy + later) / 2
         if self.calibrates and chosen == "adapted":
@@ -69,7 +69,7 @@ class SelectClassifier(Select):
         indices = context.target.members[decision.positions[worth_labelling(reference, given >= 0)]]
         paths = [context.target.images.sample_at(index).path for index in indices.tolist()]
         context.summary["to_label"] = str(write_queries(context.run.folder, paths))
-        sides = decision.sides if _can_keep(context) else {"after": side}
+        sides = decision.sides if can_keep(context) else {"after": side}
         return replace(decision, figures=figures, reason=reason, sides=sides)
 
 
@@ -82,7 +82,7 @@ def beyond_noise(decision: Decision) -> Decision:
     return replace(decision, improved=False, reason=reason)
 
 
-def _can_keep(context: ModelContext) -> bool:
+def can_keep(context: ModelContext) -> bool:
     """Whether the model that came in is one that could be handed back."""
     return not context.request.tutor and bool(context.request.model.ckpt or context.has_source)
 
@@ -98,7 +98,7 @@ def _given(context: ModelContext, decision: Decision) -> Tensor:
 
 def _predictions(context: ModelContext, decision: Decision) -> tuple[Tensor | None, Tensor]:
     before, after = (decision.sides[when].labels for when in ("before", "after"))
-    if _can_keep(context):
+    if can_keep(context):
         return before, after
     return None if context.before is None else context.before[_rows(context, decision)].argmax(1), after
 
@@ -107,23 +107,27 @@ def _by_teachers(context: ModelContext, decision: Decision, lesson: Reference) -
     """The guard sees through the model's own features, so it has the last word only where the teachers add little."""
     assert context.lesson is not None
     before, after = _predictions(context, decision)
-    new = lesson.estimate(after).accuracy
+    new = lesson.estimate(after).score
     learnt = f"The model agrees with its teachers on {(after == lesson.labels).float().mean():.1%} of the target."
     if before is None:
         return replace(decision, improved=True, reason=learnt, figures={})
-    old, changed = lesson.estimate(before).accuracy, (before != after).float().mean().item()
+    old, changed = lesson.estimate(before).score, (before != after).float().mean().item()
     reason = f"Adapting changed {changed:.1%} of the predictions. The estimate went from {old:.1%} to {new:.1%}."
     figures = {k: v for k, v in decision.figures.items() if k.startswith("source_")} | {"answers_changed": changed}
-    if _can_keep(context):
+    if can_keep(context):
         if context.lesson.rests_on_model and context.lesson.lead <= 0:
             if not context.has_source:
                 return replace(decision, improved=False, reason=UNAIDED, figures=figures)
             if not decision.improved:
                 return decision
         return replace(decision, improved=new - old > LEAST_GAIN * changed, reason=reason, figures=figures)
-    if new < old - TOLERANCE and context.general.guard:
+    check_student(context, new - old, reason)
+    return replace(decision, improved=True, reason=reason, figures={"answers_changed": changed})
+
+
+def check_student(context: ModelContext, gain: float, reason: str) -> None:
+    if gain < -TOLERANCE and context.general.guard:
         raise CycaError(
             f"The student is worse than --ckpt, so it is not written. {reason} Go on using that model, or run the "
             "command again with more --steps or a larger --arch."
         )
-    return replace(decision, improved=True, reason=reason, figures={"answers_changed": changed})

@@ -130,7 +130,7 @@ class KeepSourceModel(Stage[ModelContext]):
     writes_given: bool = False  # whether a later stage needs even --ckpt as one of cyca's files
 
     def run(self, context: ModelContext) -> None:
-        if self.writes_given or not context.request.model.ckpt:
+        if self.writes_given or (context.has_source and not context.request.model.ckpt):
             context.keep("source", name=self.recipe)
         context.checkpoint = context.training.aimed_at(context.checkpoint, context.targets)
         context.models["source"] = snapshot(context.model)

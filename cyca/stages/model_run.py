@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from cyca.stages.base import Context, Recipe
 from cyca.tasks.classification.naming import texts_for
 from cyca.tasks.training import Training
 from cyca.teachers.consensus import Consensus
+from cyca.teachers.frames import Labelling
 
 FINE_TUNING_EPOCHS, LEAST_FINE_TUNING_STEPS = 40, 100  # longer, and a handful of images is learnt by heart
 type Recipes = dict[str, Recipe[ModelContext]]  # by task
@@ -43,6 +45,8 @@ class ModelContext(Context):
     before: Tensor | None = None  # on the same, the logits of the model that came in
     given: Dataset | None = None  # the same images, under the user's own labels
     unseen: Tensor | None = None  # on the same, the logits of heads that did not learn from them
+    tutor_file: Path | None = None  # the default backbone, trained on the source to label for another segmenter
+    labelling: Labelling  # the teachers' masks, of which `target` offers those that models are judged on
     head_suffices = False  # fitted in closed form, which steps on the same features would only make worse
 
     def __init__(
@@ -57,7 +61,9 @@ class ModelContext(Context):
         self.settings_by_stage: dict[object, Any] = {}
         self.recipe = recipe.suited_to(self)
         if not (self.has_source or any(stage.labels_target for stage in self.recipe.stages)):
-            raise UsageError(f"--recipe {self.general.recipe} needs --src. Without it, choose default or shot.")
+            raise UsageError(
+                f"--recipe {self.general.recipe} needs --src. Without it, choose default, or shot for a classifier."
+            )
         self.settings = self.recipe.main.settings(self)
 
     @property
@@ -92,7 +98,7 @@ class ModelContext(Context):
         return Dataset(self.targets, labels, card.preprocessing.to_unit, card.preprocessing.input_range)
 
     def describe(self) -> dict[str, Any]:
-        card, labelled = self.checkpoint.card, sum(bool(sample.label) for sample in self.targets)
+        card, labelled = self.checkpoint.card, sum(bool(sample.label or sample.mask) for sample in self.targets)
         counts = {"source_images": len(self.source_images), "target_images": len(self.target_images)}
         return {
             "kind": card.kind,
@@ -154,7 +160,9 @@ def run_model_recipe(
     with Run(request, identity | ({"--tgt": target.digest} if target else {})) as run:
         if run.summary is not None:
             return run.summary if run.ranks.is_main else {}
-        request = replace(request, detailed=run.began_with("detail decoder"))
+        request = replace(
+            request, detailed=run.began_with("detail decoder"), teaches_masks=run.began_with("taught masks")
+        )
         context = ModelContext(request, run, training, target, recipes.load(name)[task])
         return context.recipe.run(context)
 

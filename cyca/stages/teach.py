@@ -13,6 +13,7 @@ from cyca.engine.method import snapshot
 from cyca.errors import CycaError
 from cyca.methods.distillation import Distillation, cross_validated_logits, teach_head
 from cyca.methods.head_fitting import refit_head
+from cyca.models.backbones import DEFAULT_BACKBONE
 from cyca.models.classifier import Classifier
 from cyca.stages.base import DONE, Stage
 from cyca.stages.fit import Adapt
@@ -162,6 +163,8 @@ def _may_thaw(context: ModelContext) -> bool:
     """Where the profile froze all but the head, and the target is small enough to leave time for more."""
     model = context.model
     if context.request.has_budget or context.general.trained_gmacs is not None or not isinstance(model, Classifier):
+        return False
+    if context.checkpoint.card.architecture.name == DEFAULT_BACKBONE:  # a teacher itself, and dear in extra views
         return False
     return model.can_thaw and LEAST_THAWED <= len(context.targets) <= THAWED_MACS / model.stem_macs
 

@@ -79,7 +79,7 @@ class Training(ABC):
         spec, general = request.model, request.general
         torch.manual_seed(seed_of(general.seed, "weights"))
         if spec.ckpt:
-            checkpoint = self.load(spec)
+            checkpoint = self.load(spec, targets)
         elif spec.classes or spec.head:
             raise UsageError("--classes and --head describe a --ckpt. Without one, classes are named by --src.")
         else:
@@ -96,7 +96,7 @@ class Training(ABC):
         return checkpoint
 
     @abstractmethod
-    def load(self, spec: ModelSpec) -> ModelCheckpoint: ...
+    def load(self, spec: ModelSpec, targets: Sequence[Sample] = ()) -> ModelCheckpoint: ...
 
     @abstractmethod
     def new_card(self, request: Request, samples: Sequence[Sample]) -> ModelCard: ...

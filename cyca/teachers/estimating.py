@@ -1,4 +1,4 @@
-"""`eval --tgt`: a classifier's accuracy on images that have no labels."""
+"""`eval --tgt`: a model's score on images that have no labels."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cyca.config.profiles import PROFILES
 from cyca.config.registry import FOUNDATIONS
 from cyca.data.dataset import Dataset, spread_over_classes, survey
 from cyca.data.labels import class_indices
@@ -13,12 +14,16 @@ from cyca.data.layout import Sample
 from cyca.engine.loaders import Loader
 from cyca.models.backbones import SMALL_SIDE
 from cyca.models.checkpoints.spec import ModelSpec
+from cyca.selection.overlap import estimate_miou
 from cyca.tasks.classification import TASK
 from cyca.tasks.classification.loading import load_classifier
 from cyca.tasks.classification.naming import described, texts_for
 from cyca.tasks.classification.serving import logits_of, predictor_at
+from cyca.tasks.segmentation.serving import segmenter_at
 from cyca.teachers import panel
 from cyca.teachers.consensus import OWN, Testimony, consensus
+from cyca.teachers.frames import MOST_JUDGED, Eyes, labelling
+from cyca.teachers.witnesses import witness_in
 
 MOST_TARGET, MOST_SOURCE = 1000, 500  # images; the sample's chance is then small beside the estimate's own error
 
@@ -49,6 +54,17 @@ def estimate_accuracy(
         {"teachers_missing": missing} if missing else {}
     )
     return lesson.estimate(logits.argmax(1)).named() | facts
+
+
+def estimate_overlap(model: ModelSpec, target: Sequence[Sample], device: torch.device) -> dict[str, Any]:
+    predictor = segmenter_at(model, device, target := target[:MOST_JUDGED])
+    predictor.expect(len(target))
+    preprocessing = predictor.card.preprocessing
+    images = Dataset(target, None, preprocessing.to_unit, preprocessing.input_range)
+    eyes = Eyes(True, preprocessing.size, PROFILES[device.type].window_pixels, device)
+    found = labelling([witness_in("model", predictor)], eyes, images, {}, 2 * MOST_JUDGED)
+    estimate = estimate_miou(found.reference, found.first)
+    return estimate.named(score="miou") | {"images": len(found.masks)} | found.summary
 
 
 def _features(spec: ModelSpec, samples: Sequence[Sample], device: torch.device) -> Tensor:

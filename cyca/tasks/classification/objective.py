@@ -12,7 +12,9 @@ from cyca.engine.objective import Objective
 class ClassificationObjective(Objective):
     score, balances = "accuracy", False
 
-    def loss(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0, balance: float = 0.0) -> Tensor:
+    def loss(
+        self, logits: Tensor, labels: Tensor, smoothing: float = 0.0, balance: float = 0.0, dice: float = 0.0
+    ) -> Tensor:
         return F.cross_entropy(logits, labels, label_smoothing=smoothing)
 
     def each_loss(self, logits: Tensor, labels: Tensor) -> Tensor:

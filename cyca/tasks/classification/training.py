@@ -43,7 +43,7 @@ class ClassificationTraining(Training):
     def labels_identity(self) -> list[object]:
         return [sample.label for sample in self.samples]
 
-    def load(self, spec: ModelSpec) -> ModelCheckpoint:
+    def load(self, spec: ModelSpec, targets: Sequence[Sample] = ()) -> ModelCheckpoint:
         return load_classifier(spec, self.samples or None)
 
     def new_card(self, request: Request, samples: Sequence[Sample]) -> ModelCard:

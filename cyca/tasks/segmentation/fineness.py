@@ -1,6 +1,7 @@
 """Whether masks hold structures that need the decoder that sees every pixel, and the size that it then gets."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -8,23 +9,22 @@ import torch
 from cyca.engine.objective import confusion_matrix
 from cyca.models.decoder import pooled, resized
 from cyca.models.small import Size
-from cyca.tasks.segmentation.masks import Masks
 
 MOST_MASKS, MOST_PIXELS, MOST_SIDE = 12, 2**20, 4096
 LOGITS_PER_CELL = 4  # along a side, from the plain decoder
 ENOUGH_IOU = 0.8  # for that decoder at its best
 
 
-def has_fine_structures(masks: Masks, backbone_size: Size, patch: int) -> bool:
-    return best_coarse_iou(masks, (backbone_size[0] // patch, backbone_size[1] // patch)) < ENOUGH_IOU
+def has_fine_structures(masks: Iterable[np.ndarray], classes: int, backbone_size: Size, patch: int) -> bool:
+    return best_coarse_iou(masks, classes, (backbone_size[0] // patch, backbone_size[1] // patch)) < ENOUGH_IOU
 
 
-def best_coarse_iou(masks: Masks, cells: Size) -> float:
+def best_coarse_iou(masks: Iterable[np.ndarray], classes: int, cells: Size) -> float:
     """Of the masks themselves, once they have been through the plain decoder's grid: all classes but the largest."""
-    classes, grid = len(masks.classes), [side * LOGITS_PER_CELL for side in cells]
+    grid = [max(side, 1) * LOGITS_PER_CELL for side in cells]
     confusion = np.zeros((classes, classes), np.int64)
-    for sample in masks.samples[:: -(-len(masks.samples) // MOST_MASKS)]:
-        truth = torch.from_numpy(masks.read(sample))[None]
+    for mask in masks:
+        truth = torch.from_numpy(mask)[None]
         step = math.ceil(math.sqrt(truth.numel() / MOST_PIXELS))
         truth = truth[:, ::step, ::step]
         if len(shown := (values := truth.unique())[values < classes]):

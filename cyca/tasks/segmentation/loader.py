@@ -97,12 +97,11 @@ def _by_rarity(cells: Tensor, power: float) -> Tensor:
     return (class_frequencies(cells) + 1e-4).gather(1, cells) ** -power * (cells != IGNORED) + 1e-6
 
 
-def class_patches(images: Dataset, side: int, count: int) -> Dataset:
+def class_patches(images: Dataset, span: int, side: int, count: int) -> Dataset:
     """Small images around pixels of each class, on which augmentations are tried as for a classifier."""
     patches, classes, frames = [], [], images.spread(200)
     for index in frames.split(1):
         x, labels = (part[0] for part in images.take(index))
-        span = max(min(labels.shape) // 8, 8)
         inner = labels[span // 2 : -span // 2, span // 2 : -span // 2][::2, ::2]
         weights = (class_frequencies(inner[None])[0] + 2e-3)[inner.flatten().long()] ** -1 * (
             inner.flatten() != IGNORED

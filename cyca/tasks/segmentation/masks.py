@@ -21,7 +21,7 @@ from cyca.data.mask_files import COLOURED, LOSSY, decode_mask, palette_colours, 
 from cyca.errors import CycaError
 from cyca.io.files import digest_of_bytes, digest_of_file
 from cyca.io.images import read_file
-from cyca.io.pixels import resize_labels
+from cyca.io.pixels import class_frequencies, resize_labels
 from cyca.models.checkpoints.format import StoredValues
 from cyca.runtime.progress import progress
 from cyca.runtime.threads import in_threads
@@ -141,10 +141,10 @@ class Masks:
         if misfits := [f"{mask} ({sizes})" for mask, sizes in self.misfits()]:
             log.warning("Masks of their image's shape are stretched onto it, unblended: %s.", listed(misfits, 5))
 
-    def check(self) -> Masks:
+    def check(self, option: str = "--src") -> Masks:
         refuse(self.problems)
         if not self.frequencies.any():
-            raise CycaError("--src: every pixel of the masks is ignored. Choose a split that has labels.")
+            raise CycaError(f"{option}: every pixel of the masks is ignored. Choose a split that has labels.")
         line = f"The masks have {len(self.classes)} classes ({listed(self.classes, 6)})."
         if self.ignored:
             fraction = 1 - self.frequencies.sum(1).mean()
@@ -252,6 +252,19 @@ class MaskedSet(Dataset):
 
     def _labels_at(self, rows: Sequence[int], x: Tensor) -> Tensor:
         return torch.cat([self.masks.read_at(self.samples[row], x.shape[2:]) for row in rows])
+
+    def frequencies_of(self, indices: Tensor) -> Tensor:
+        return self._frequencies[self._rows[indices]]
+
+
+class LabelledFrames(Dataset):
+    """Images under masks that are in no file."""
+
+    def __init__(self, images: Dataset, masks: Tensor, classes: int) -> None:
+        super().__init__([], torch.zeros(len(masks)).long(), images.to_unit, images.levels)
+        self._rows, self.samples = torch.arange(len(masks)), list(map(images.sample_at, range(len(masks))))
+        self._kept = [images.take(self._rows)[0], masks]
+        self._frequencies = torch.cat([class_frequencies(mask)[:, :classes] for mask in masks.split(1)])
 
     def frequencies_of(self, indices: Tensor) -> Tensor:
         return self._frequencies[self._rows[indices]]

@@ -16,7 +16,9 @@ RARE = 1e-3  # classes with a smaller fraction of a batch count alike
 class SegmentationObjective(Objective):
     score, balances = "miou", True
 
-    def loss(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0, balance: float = 0.0) -> Tensor:
+    def loss(
+        self, logits: Tensor, labels: Tensor, smoothing: float = 0.0, balance: float = 0.0, dice: float = 0.0
+    ) -> Tensor:
         """Each class weighs its fraction of the batch to the power of -`balance`. With nothing labelled, it is 0."""
         labels = resize_labels(labels, logits.shape[2:]).long()
         frequencies = class_frequencies(labels).mean(0)[: logits.shape[1]]
@@ -25,7 +27,8 @@ class SegmentationObjective(Objective):
         total = F.cross_entropy(
             rows, labels.flatten(), weights, ignore_index=IGNORED, reduction="sum", label_smoothing=smoothing
         )
-        return total / (weights * frequencies * len(rows)).sum().clamp(min=1e-6)
+        mean = total / (weights * frequencies * len(rows)).sum().clamp(min=1e-6)
+        return mean + dice * self.overlap(logits, labels) if dice else mean
 
     def overlap(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Over the whole batch, and the classes that it shows. A class counts alike however few its pixels are."""

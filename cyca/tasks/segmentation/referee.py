@@ -46,7 +46,7 @@ class SegmentationReferee(Referee):
         return old.source_score - new.source_score > max(SOURCE_LOSS, SOURCE_LOSS_PER_CHANGE * new.changed_from(old))
 
     def sections(self, decision: Decision, target: Loader, card: Any, chosen: str) -> list[Section]:
-        old, new = (side.predictions for side in decision.sides.values())
+        old, new = (list(decision.sides.values())[end].predictions for end in (0, -1))  # a student has no "before"
         assert old is not None and new is not None
         rows = (old != new).flatten(1).sum(1).argsort(descending=True, stable=True)[:SHOWN_FRAMES]
         indices, images = target.members[decision.positions[rows]], []
@@ -58,10 +58,14 @@ class SegmentationReferee(Referee):
                 mask = resize_labels(side.predictions[row, None], frame.shape[1:])[0].numpy()
                 covered = torch.from_numpy(overlaid(pixels, mask, card.colours)).permute(2, 0, 1)
                 images.append((inline_image(covered), f"{when} adapting", ""))
-        frequencies, maps = decision.sections(card.classes)
+        frequencies, *maps = decision.sections(card.classes)
         frequencies.colours = card.colours
-        note = "The frames that changed most, segmented before and after."
-        return [Section("Target frames", note, images=images, across=3), frequencies, maps]
+        note = (
+            "The frames that changed most, segmented before and after."
+            if old is not new
+            else "As the student segments them."
+        )
+        return [Section("Target frames", note, images=images, across=1 + len(decision.sides)), frequencies, *maps]
 
 
 @torch.no_grad()

@@ -47,7 +47,7 @@ def _is_oblong(height: Any, width: Any) -> Any:
 
 def logits_of(pixels: Tensor, network: Network, preprocessing: Preprocessing, counts: tuple[Any, Any]) -> Tensor:
     """An NHWC batch's logits, at the network's resolution."""
-    return _joined(_fitted(pixels, preprocessing, counts), network, preprocessing.size, counts)
+    return joined(_fitted(pixels, preprocessing, counts), network, preprocessing.size, counts)
 
 
 def masks_of(pixels: Tensor, network: Network, preprocessing: Preprocessing, counts: tuple[int, int]) -> Tensor:
@@ -55,7 +55,7 @@ def masks_of(pixels: Tensor, network: Network, preprocessing: Preprocessing, cou
     (rows, columns), side, (height, width) = counts, preprocessing.size[0], pixels.shape[1:3]
     x, above, parts = _fitted(pixels, preprocessing, counts), None, []
     for row in range(rows):
-        strip = logits = _joined(x.narrow(2, row * _stride(side), side), network, preprocessing.size, (1, columns))
+        strip = logits = joined(x.narrow(2, row * _stride(side), side), network, preprocessing.size, (1, columns))
         cells, step = strip.shape[2], round(_stride(side) * strip.shape[2] / side)
         if above is not None:
             logits = _blended(torch.cat([above, strip], 2), 2, 2, cells, step)
@@ -71,12 +71,16 @@ def _stride(side: int) -> int:
     return side * 3 // 4
 
 
+def size_of_windows(size: Size, counts: tuple[Any, Any]) -> tuple[Any, Any]:
+    height, width = (side + (count - 1) * _stride(side) for side, count in zip(size, counts, strict=True))
+    return height, width
+
+
 def _fitted(pixels: Tensor, preprocessing: Preprocessing, counts: tuple[Any, Any]) -> Tensor:
-    height, width = (side + (count - 1) * _stride(side) for side, count in zip(preprocessing.size, counts, strict=True))
-    return preprocessing.to_unit(pixels, (height, width))
+    return preprocessing.to_unit(pixels, size_of_windows(preprocessing.size, counts))
 
 
-def _joined(x: Tensor, network: Network, size: Size, counts: tuple[Any, Any]) -> Tensor:
+def joined(x: Tensor, network: Network, size: Size, counts: tuple[Any, Any]) -> Tensor:
     (rows, columns), (height, width), channels = counts, size, x.shape[1]
     if isinstance(rows * columns, int) and rows * columns == 1:
         return network(x)

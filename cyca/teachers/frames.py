@@ -1,0 +1,140 @@
+"""Masks for the target's frames: the most trustworthy segmenter's, cleaned in a foundation model's features."""
+
+import itertools
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cyca.config.registry import FOUNDATIONS
+from cyca.data.dataset import Dataset, as_unit
+from cyca.engine.feature_store import FeatureStore
+from cyca.errors import CycaError
+from cyca.io.pixels import IGNORED, resize_image, resize_labels
+from cyca.models.backbones import SMALL_SIDE
+from cyca.models.decoder import pooled, resized
+from cyca.models.segmenter import Segmenter
+from cyca.runtime.devices import keep_freed_memory, mixed_precision
+from cyca.runtime.progress import progress
+from cyca.selection.overlap import expected_ious
+from cyca.teachers.regions import Frame, Regions
+from cyca.teachers.witnesses import Witness
+
+log = logging.getLogger(__name__)
+SCALED_FRAMES, COMPARED_FRAMES = 4, 12
+MOST_FITTED, FITTED_FLOATS = 100, 2**27  # frames, and their probabilities
+MOST_JUDGED, JUDGED_POINTS = 60, 2**19
+HEAD_START = 0.02  # of the expected mIoU, for the model that came in
+CELL, LEAST_CELLS = 14, 8  # pixels, and along a side
+
+
+class Eyes:
+    """Features on a grid: DINOv2's, or where that is not at hand the model's own, or else the colours."""
+
+    def __init__(self, wanted: bool, size: tuple[int, int], pixels: int, device: torch.device, own: Any = None) -> None:
+        self.name, self.missing, self.model = "model", [], own
+        if wanted and min(size) > SMALL_SIDE:
+            try:
+                self.model, self.name = FOUNDATIONS.load("dinov2").for_frames(device, size, pixels), "dinov2"
+            except CycaError as error:
+                log.warning("Going on without the teacher dinov2, since %s.", str(error).rstrip("."))
+                self.missing = ["dinov2"]
+        self.store = self.model and FeatureStore(self.model)
+
+    @torch.no_grad()
+    def __call__(self, x: Tensor) -> Tensor:
+        model: Segmenter | None = self.model
+        maps, size = [x], x.shape[2:]
+        if model is not None:
+            size, device = torch.Size(model.preprocessing.backbone_size or model.preprocessing.size), model.mean.device
+            with mixed_precision(device):
+                x = resize_image(x, model.preprocessing.channels, model.preprocessing.size)
+                maps = model.maps(self.store.frozen_forward(x.to(device)))
+        grid = [max(side // CELL, LEAST_CELLS) for side in size]
+        return torch.cat([pooled(one.float().nan_to_num().cpu(), grid) for one in maps], 1).half()
+
+
+@dataclass(frozen=True)
+class Labelling:
+    masks: Tensor  # of every frame, at the frames' size
+    reference: Tensor  # probabilities on a grid of points in the first frames, to judge models by
+    first: Tensor  # on the same, the first witness's own masks
+    summary: dict[str, Any]
+
+
+def labelling(
+    witnesses: Sequence[Witness], eyes: Eyes, images: Dataset, given: Mapping[int, Tensor], passes: int
+) -> Labelling:
+    """As many of the `images` as take so many `passes`. Those that have a `given` mask must come first."""
+    keep_freed_memory()
+    trial = as_unit(images.take(torch.arange(len(images))[: len(given) + COMPARED_FRAMES][-COMPARED_FRAMES:])[0])
+    best = _best_of(witnesses, eyes, trial)
+    best = best.scaled_to(trial[-SCALED_FRAMES:]) if passes >= COMPARED_FRAMES else best
+    count = min(max(passes // best.passes, len(given) + 2), len(images))
+    frames = _frames(best, eyes, images, given, count)
+    sample = [next(frames)]
+    shape = sample[0][0].shares.shape
+    sample += itertools.islice(frames, max(min(FITTED_FLOATS // shape.numel(), MOST_FITTED), 2) - 1)
+    regions, judged, masks, reference, first = (
+        Regions([frame for frame, _ in sample]),
+        min(count, MOST_JUDGED),
+        [],
+        [],
+        [],
+    )
+    part = min(math.sqrt(JUDGED_POINTS / judged / shape[2:].numel()), 1)
+    points = [max(round(side * part), 1) for side in shape[2:]]
+    for frame, own in itertools.chain(sample, frames):
+        likely, shares = regions(frame)
+        mask = resized(shares.contiguous(memory_format=torch.channels_last), frame.pixels.shape[2:]).max(1).indices
+        masks.append(mask.byte() if frame.given is None else frame.given)
+        if len(masks) <= judged:
+            reference.append(_reference(frame, likely, points))
+            first.append(
+                resize_labels(
+                    own if best.name == witnesses[0].name else witnesses[0].shares(frame.pixels)[1], tuple(points)
+                )
+            )
+    summary = {"teachers": {"labels": best.name, "features": eyes.name, "scale": best.scale}}
+    summary |= {"teachers_missing": eyes.missing} if eyes.missing else {}  # type: ignore[dict-item]
+    return Labelling(torch.cat(masks), torch.cat(reference), torch.cat(first), summary)
+
+
+def _frames(
+    witness: Witness, eyes: Eyes, images: Dataset, given: Mapping[int, Tensor], count: int
+) -> Iterator[tuple[Frame, Tensor]]:
+    with progress("Labelling the target", count) as advance:
+        for index in range(count):
+            x = as_unit(images.take(torch.tensor([index]))[0])
+            shares, own = witness.shares(x)
+            yield Frame(shares.half(), eyes(x), x, given.get(index)), own
+            advance(index + 1)
+
+
+def _best_of(witnesses: Sequence[Witness], eyes: Eyes, trial: Tensor) -> Witness:
+    """The one whose masks hold up best under cleaning."""
+    if len(witnesses) == 1:
+        return witnesses[0]
+    features, merits = list(map(eyes, trial.split(1))), []
+    for witness in witnesses:
+        frames = [Frame(witness.shares(x)[0], one, x) for x, one in zip(trial.split(1), features, strict=True)]
+        regions, masks = Regions(frames), torch.cat([frame.shares.max(1).indices for frame in frames])
+        merits.append(expected_ious(torch.cat([regions(frame)[0] for frame in frames]), masks))
+    # A class that any of them sees counts for all, or one would win by overlooking the hard ones.
+    weights = torch.stack([weights for _, weights in merits]).amax(0)
+    scores = torch.stack([ious @ weights / weights.sum() for ious, _ in merits])
+    scores[0] += HEAD_START
+    return witnesses[int(scores.argmax())]
+
+
+def _reference(frame: Frame, likely: Tensor, points: list[int]) -> Tensor:
+    shares = F.interpolate(likely, points, mode="nearest-exact")
+    if frame.given is not None:
+        given = resize_labels(frame.given, tuple(points))[:, None]
+        shares = shares.where(given == IGNORED, (given == torch.arange(shares.shape[1])[:, None, None]).float())
+    return shares.half()

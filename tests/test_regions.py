@@ -1,0 +1,84 @@
+"""The parts of a segmenter's teachers: cleaning masks, finding the scale, and the overlap to expect."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+from cyca.models.base import Preprocessing
+from cyca.selection.overlap import estimate_miou, expected_miou
+from cyca.teachers import regions
+from cyca.teachers.regions import Frame, Regions
+from cyca.teachers.witnesses import Witness
+
+
+def one_hot(mask, classes=3):
+    return F.one_hot(mask.long(), classes).movedim(-1, 1).float()
+
+
+def frames_of(truth, said):
+    """Features and colours that follow the `truth`, under a model that has `said` something else."""
+    torch.manual_seed(0)
+    cells = F.avg_pool2d(one_hot(truth), 8)
+    return [
+        Frame(
+            0.85 * one_hot(said) + 0.05,
+            cells + 0.1 * torch.randn_like(cells),
+            one_hot(truth) / 2 + torch.rand(1, 3, 64, 64) / 4,
+        )
+        for _ in range(4)
+    ]
+
+
+def test_cleaning_mends_a_wrong_patch_and_leaves_thin_things_and_borders_to_the_model():
+    truth = (torch.arange(64) >= 32).expand(1, 64, 64).long()
+    said = truth.clone()
+    said[:, 4:20, 8:20], said[:, 48:, 32], said[:, 34] = 1, 0, 2
+    frames = frames_of(truth, said)
+    cleaned, trusted = (one.argmax(1) for one in Regions(frames)(frames[0]))
+    assert (trusted != truth)[:, :30].sum() < 0.2 * 16 * 12 and trusted[:, 30:].equal(said[:, 30:])
+    assert cleaned[:, 34].eq(2).all()
+
+
+def test_the_colours_gaussians_are_the_classes_own():
+    torch.manual_seed(0)
+    image, labels = torch.randn(1, 3, 20, 10), torch.arange(200) % 2
+    colours = image[0].flatten(1).T
+    colours[labels == 1] = colours[labels == 1] @ torch.randn(3, 3) + 1
+    found, ridge = (
+        regions._gaussians(colours, labels, 2) @ regions._products(image),
+        regions.COLOUR_RIDGE * torch.eye(3),
+    )
+    for row, own in zip(found, (colours[labels == 0], colours[labels == 1]), strict=True):
+        wanted = torch.distributions.MultivariateNormal(own.mean(0), own.T.cov() + ridge).log_prob(colours)
+        torch.testing.assert_close(row - row[0], wanted - wanted[0], atol=1e-2, rtol=1e-3)
+
+
+@settings(max_examples=10)
+@given(st.integers(2, 6), st.sampled_from([1, 3]), st.integers(1, 20), st.sampled_from([0, 1, 50]))
+def test_cleaning_gives_probabilities_and_the_estimate_lies_in_its_interval(classes, channels, side, spread):
+    torch.manual_seed(side)
+    shares, features = (spread * torch.randn(1, classes, side, 9)).softmax(1), spread * torch.randn(1, 5, 8, 8)
+    frame = Frame(shares, features, torch.rand(1, channels, 30, 20) * bool(spread))
+    for one in Regions([frame, frame])(frame):
+        assert one.min() > -1e-5 and one.sum(1).allclose(torch.ones(1, side, 9), atol=1e-4)
+        score, low, high = estimate_miou(one, shares.argmax(1))
+        assert 0 <= low <= score <= high <= 1 + 1e-6
+
+
+def test_the_expected_overlap_is_the_true_one_where_the_teachers_are_sure():
+    truth, masks = torch.tensor([[[0, 0, 1, 1]]]), torch.tensor([[[0, 1, 1, 1]]])
+    assert expected_miou(one_hot(truth), masks) == pytest.approx((1 / 2 + 2 / 3) / 2)
+
+
+@pytest.mark.parametrize(("period", "scale"), [(16, 1), (23, 0.7), (32, 0.5), (9, 1.75)])
+def test_a_witness_finds_the_scale_that_it_knows(period, scale):
+    def network(x):  # as sure of each stripe as the stripes' period is near 16
+        spectrum = torch.fft.rfft(x[..., 0, :].diff(), 512).abs()
+        found = 512 / spectrum.argmax(-1).clamp(min=1)
+        return torch.cat([x - 0.5, 0.5 - x], 1) * 4 / (1 + 4 * (found / 16).log().abs())[..., None, None]
+
+    stripes = ((torch.arange(128) * (2 * torch.pi / period)).sin() > 0).float().expand(1, 1, 128, 128)
+    witness = Witness("", network, Preprocessing(size=(128, 128), mean=(0,), std=(1,))).scaled_to(stripes)
+    assert witness.scale == scale and (witness.shares(stripes)[0].argmin(1) == stripes[0]).float().mean() > 0.9
