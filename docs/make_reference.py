@@ -16,6 +16,7 @@ from cyca.config.schema import General, Optimisation
 from cyca.methods.adda import Adversarial, Alignment
 from cyca.methods.ascent import Ascent
 from cyca.methods.cyclegan import Translation
+from cyca.methods.distillation import MaskLearning
 from cyca.methods.mada import MadaSettings
 from cyca.methods.mean_teacher import MeanTeacherSettings
 from cyca.methods.self_training import SelfTrainingSettings
@@ -31,7 +32,8 @@ SETTINGS = {
     "`adapt` with `adda`, `dann`, `confusion` or `cycada`": Adversarial,
     "`adapt` with `default`, for a classifier": SelfTrainingSettings,
     "`adapt` with `shot`": ShotSettings,
-    "`adapt` with `default`, for a segmenter": MeanTeacherSettings,
+    "`adapt` with `default`, for a segmenter": MaskLearning,
+    "`adapt` with `default`, for a segmenter that trains itself": MeanTeacherSettings,
     "`augment`, and `train model` with `mada`": Ascent,
     "`train model` with `mada`": MadaSettings,
     "`train translator`, and the `[translator]` table of `adapt` with `cycada`": Translation,

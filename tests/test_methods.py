@@ -22,7 +22,7 @@ from cyca.methods.adda import Adda, Adversarial
 from cyca.methods.appearance_losses import blemishes
 from cyca.methods.ascent import Ascent, ascend
 from cyca.methods.cyclegan import CycleGan, ImagePool, Translation
-from cyca.methods.distillation import Distillation
+from cyca.methods.distillation import Distillation, MaskDistillation
 from cyca.methods.head_fitting import fit_head
 from cyca.methods.mada import Mada
 from cyca.methods.mean_teacher import MeanTeacher
@@ -351,6 +351,25 @@ class PerPixel(Classifier):
     @property
     def head(self):
         return self.network
+
+
+def test_mask_distillation_step():
+    torch.manual_seed(0)
+    model = PerPixel(nn.Conv2d(1, 3, 3, padding=1), Preprocessing(size=(8, 8), mean=(0,), std=(1,)))
+    source, target = (Loader(Fixed(seed), model, SegmentationObjective(), (), mixed=False) for seed in (0, 1))
+    for images in source.images, target.images:
+        images.labels = torch.where(images.x[:, 0] < 0.2, 255, (images.x[:, 0] * 3).long()).byte()
+        images.classes_of = lambda indices: indices % 3
+    twin, quarter = copy.deepcopy(model.network), len(target.images.x) // 4
+    settings = MaskDistillation.Settings(learning_rate=0.01, weight_decay=0, smoothing=0, balance=0, mixing=1)
+    run_steps(MaskDistillation(model, source, target, settings))
+    x = torch.cat([source.images.x[:quarter], target.images.x[quarter:]])
+    y = torch.cat([source.images.labels[:quarter], target.images.labels[quarter:]]).long()
+    optimiser, pasted = torch.optim.Adam(twin.parameters(), 0.01), y.roll(1, 0) != 255
+    x, y = x.roll(1, 0).where(pasted[:, None], x), y.roll(1, 0).where(pasted, y)
+    for _ in range(2):
+        descend(F.cross_entropy(twin(x), y, ignore_index=255), optimiser)
+    assert_same(model.network, twin)
 
 
 def test_mean_teacher_step():

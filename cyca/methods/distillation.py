@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cyca.config.schema import Optimisation, Weight, setting
+from cyca.config.schema import Fraction, Optimisation, Weight, setting
 from cyca.engine.loaders import Loader, balancing_weights
 from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam, model_groups
+from cyca.methods.mixing import class_mix
 from cyca.models.base import TaskModel
 
 SOURCE_SHARE = 0.25  # of each batch, and of the head's loss
@@ -42,15 +43,16 @@ class Distillation(Method):
 
     def step(self, batch: Batch, progress: Tensor, update: Update) -> Losses:
         x, y = self.target.prepare(batch["x"], batch["y"], "strong")
-        update(loss := self.loss(self.model.trained_forward(x)[1], y), self.optimisers[0])
+        update(loss := self.loss(x, y), self.optimisers[0])
         return {"task": loss}
 
-    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return self.target.objective.loss(logits, labels, self.settings.smoothing)
+    def loss(self, x: Tensor, labels: Tensor) -> Tensor:
+        return self.target.objective.loss(self.model.trained_forward(x)[1], labels, self.settings.smoothing)
 
 
 class MaskLearning(Optimisation, frozen=True):
     dice: Weight = setting(0.0, "The weight of the Dice loss.")
+    mixing: Fraction = setting(0.5, "The fraction of an image's classes that is pasted on another (ClassMix).")
     tutor: bool = setting(True, "Whether the default backbone is trained first, to label the target for any other.")
 
 
@@ -58,10 +60,12 @@ class MaskDistillation(Distillation):
     Settings = MaskLearning
     settings: MaskLearning
 
-    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return self.target.objective.loss(
-            logits, labels, self.settings.smoothing, self.settings.balance, self.settings.dice
-        )
+    def loss(self, x: Tensor, labels: Tensor) -> Tensor:
+        settings = self.settings
+        if settings.mixing:
+            x, labels = class_mix(x.roll(1, 0), labels.roll(1, 0), x, labels, settings.mixing)
+        logits = self.model.trained_forward(x)[1]
+        return self.target.objective.loss(logits, labels, settings.smoothing, settings.balance, settings.dice)
 
 
 def teach_head(head: nn.Linear, target: tuple[Tensor, Tensor], source: tuple[Tensor, Tensor]) -> None:

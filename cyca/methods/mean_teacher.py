@@ -7,9 +7,10 @@ from torch.nn import functional as F
 from cyca.config.schema import Fraction, Optimisation, Weight, setting
 from cyca.engine.loaders import Loader
 from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam, model_groups
-from cyca.io.pixels import IGNORED, class_frequencies, resize_labels
+from cyca.io.pixels import IGNORED, class_frequencies
 from cyca.methods.adda import Alignment, DomainDiscriminator
 from cyca.methods.distillation import MaskLearning
+from cyca.methods.mixing import class_mix
 from cyca.models.base import TaskModel
 
 # A class under this frequency is held near where it began, give or take this much on a log scale.
@@ -24,7 +25,6 @@ class MeanTeacherSettings(Alignment, MaskLearning, frozen=True):
     consistency: Weight = setting(1.0, "The weight of the loss on pseudo-labels.")
     confidence: Fraction = setting(0.0, "The probability that a pseudo-label needs.")
     target_balance: Fraction = setting(0.3, "`balance` for pseudo-labels. Too much makes small things swell.")
-    mixing: Fraction = setting(0.5, "The fraction of a source image's classes that is pasted on a target (ClassMix).")
     matching: Weight = setting(1.5, "How far source images move towards the target's channel statistics, at most.")
     source_first: Fraction = setting(0.2, "The fraction of the run for which only the matched source is learnt.")
     holds_shares: bool = setting(True, "Whether a bias on the teacher keeps rare classes near their first frequency.")
@@ -79,7 +79,7 @@ class MeanTeacher(Method):
                 pseudo_labels = torch.where(confidence >= settings.confidence, pseudo_labels, IGNORED).byte()
             xs = _towards(xs, xt, settings.matching) if settings.matching else xs
             mixed, pseudo_labels = (
-                _pasted(xs, ys, xt, pseudo_labels, settings.mixing) if settings.mixing else (xt, pseudo_labels)
+                class_mix(xs, ys, xt, pseudo_labels, settings.mixing) if settings.mixing else (xt, pseudo_labels)
             )
         source, target = self.model.trained_forward(torch.cat([xs, self.target.disturb(mixed)]))[1].chunk(2)
         losses = {
@@ -118,13 +118,3 @@ def _towards(xs: Tensor, xt: Tensor, reach: float) -> Tensor:
     part = (reach * torch.rand(len(xs), 1, 1, 1, device=xs.device)).clamp(max=1)
     gain = ((wanted_spread + 1e-3) / (spread + 1e-3)) ** part
     return torch.addcmul((torch.lerp(mean, wanted_mean, part) - gain * mean).to(xs.dtype), xs, gain.to(xs.dtype))
-
-
-def _pasted(xs: Tensor, ys: Tensor, xt: Tensor, yt: Tensor, fraction: float) -> tuple[Tensor, Tensor]:
-    """ClassMix (Olsson et al., 2021): a random fraction of each source image's classes is pasted on a target image."""
-    chosen = torch.rand(len(ys), IGNORED + 1, device=ys.device) < fraction
-    chosen[:, IGNORED] = False
-    cells = resize_labels(ys, xs.shape[2:])
-    pasted = chosen.gather(1, cells.flatten(1).long()).view_as(cells)
-    labels = torch.where(resize_labels(pasted, yt.shape[1:]).bool(), resize_labels(ys, yt.shape[1:]), yt)
-    return torch.where(pasted[:, None], xs, xt), labels

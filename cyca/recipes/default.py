@@ -75,8 +75,9 @@ _SOURCE_FREE = Recipe(
     ),
     SelectClassifier(calibrates=True),
 )
+# A fine class fills no cell of the backbone's, so it cannot be pasted.
 _STUDENT = for_segmenter(
-    600, 400, {"balance": 0.2}, detailed={"steps": 800, "dice": 0.5, "balance": 0.1, "learning_rate": 4e-3}
+    600, 400, {"balance": 0.2}, detailed={"steps": 800, "dice": 0.5, "balance": 0.1, "learning_rate": 4e-3, "mixing": 0}
 )
 _TAUGHT_MASKS = Recipe(
     PrepareSource(),

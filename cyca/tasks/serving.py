@@ -71,9 +71,12 @@ class Serving(ABC):
         """Those that only `eval` gives."""
         return {}
 
-    def refuse_precision(self) -> None:
-        """For a black box."""
+    def arithmetic(self) -> tuple[torch.device, str]:
+        """The device and the precision, which a black box fixes."""
+        if not self.model.is_black_box:
+            return self.device, self.precision
         refuse_unused(f"{self.model.path}, which fixes that", precision=self.precision != "float32" and self.precision)
+        return torch.device("cpu"), "float32"
 
     def predictor(self, samples: Sequence[Sample] = ()) -> Predictor:
         if not is_whole_export(self.model.path):

@@ -44,10 +44,7 @@ class ClassificationServing(Serving):
         return load_runnable(self.model, None)
 
     def predictor_of(self, checkpoint: ModelCheckpoint) -> Predictor:
-        if not self.model.is_black_box:
-            return Classifying(checkpoint, self.device, self.precision)
-        self.refuse_precision()
-        return Classifying(checkpoint, torch.device("cpu"), "float32")
+        return Classifying(checkpoint, *self.arithmetic())
 
     def classes_in(self, outputs: Tensor) -> Tensor:
         return outputs.argmax(1)

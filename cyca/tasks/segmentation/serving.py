@@ -52,10 +52,7 @@ class SegmentationServing(Serving):
         return load_runnable(self.model, samples)
 
     def predictor_of(self, checkpoint: ModelCheckpoint) -> Predictor:
-        if not self.model.is_black_box:
-            return Segmenting(checkpoint, self.device, self.precision, self.windows)
-        self.refuse_precision()
-        return Segmenting(checkpoint, torch.device("cpu"), "float32", self.windows)
+        return Segmenting(checkpoint, *self.arithmetic(), self.windows)
 
     def classes_in(self, outputs: Tensor) -> Tensor:
         return outputs
