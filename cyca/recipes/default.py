@@ -24,7 +24,7 @@ from cyca.translation.setup import GeneratorDefaults
 
 CLASSIFIER = Defaults(FROM_NOTHING | {"ascent_share": 0.125}, FINE_TUNING)
 _DETAILED = {"dice": 1, "balance": 0.25}
-SEGMENTER = for_segmenter(1200, 600, {}, detailed=_DETAILED | {"steps": 1200, "learning_rate": 8e-3})
+SEGMENTER = for_segmenter(1200, 600, {}, detailed=_DETAILED | {"steps": 2400, "learning_rate": 8e-3})
 TRAIN: Recipes = {
     "classifier": Recipe(
         HoldOut(),

@@ -27,9 +27,10 @@ from cyca.teachers.witnesses import Witness
 
 log = logging.getLogger(__name__)
 SCALED_FRAMES, COMPARED_FRAMES = 4, 12
+LEAST_TO_SCALE = 50  # passes, since the search can take 40 more
 MOST_FITTED, FITTED_FLOATS = 100, 2**27  # frames, and their probabilities
 MOST_JUDGED, JUDGED_POINTS = 60, 2**19
-HEAD_START = 0.02  # of the expected mIoU, for the model that came in
+HEAD_START = 0.04  # of the mIoU against the cleaned masks, for the model that came in
 CELL, LEAST_CELLS = 14, 8  # pixels, and along a side
 
 
@@ -74,7 +75,7 @@ def labelling(
     keep_freed_memory()
     trial = as_unit(images.take(torch.arange(len(images))[: len(given) + COMPARED_FRAMES][-COMPARED_FRAMES:])[0])
     best = _best_of(witnesses, eyes, trial)
-    best = best.scaled_to(trial[-SCALED_FRAMES:]) if passes >= COMPARED_FRAMES else best
+    best = best.scaled_to(trial[-SCALED_FRAMES:]) if passes >= LEAST_TO_SCALE else best
     count = min(max(passes // best.passes, len(given) + 2), len(images))
     frames = _frames(best, eyes, images, given, count)
     sample = [next(frames)]
@@ -122,14 +123,25 @@ def _best_of(witnesses: Sequence[Witness], eyes: Eyes, trial: Tensor) -> Witness
         return witnesses[0]
     features, merits = list(map(eyes, trial.split(1))), []
     for witness in witnesses:
-        frames = [Frame(witness.shares(x)[0], one, x) for x, one in zip(trial.split(1), features, strict=True)]
+        frames = [
+            Frame(_evenly_sure(witness.shares(x)[0]), one, x) for x, one in zip(trial.split(1), features, strict=True)
+        ]
         regions, masks = Regions(frames), torch.cat([frame.shares.max(1).indices for frame in frames])
-        merits.append(expected_ious(torch.cat([regions(frame)[0] for frame in frames]), masks))
+        ious, weights = expected_ious(_evenly_sure(torch.cat([regions(frame)[0] for frame in frames]), 1), masks)
+        merits.append(
+            (ious * (regions.say > 0.5), weights)
+        )  # thin classes are not cleaned, so they hold up for nothing
     # A class that any of them sees counts for all, or one would win by overlooking the hard ones.
     weights = torch.stack([weights for _, weights in merits]).amax(0)
     scores = torch.stack([ious @ weights / weights.sum() for ious, _ in merits])
     scores[0] += HEAD_START
     return witnesses[int(scores.argmax())]
+
+
+def _evenly_sure(shares: Tensor, sure: float = 0.8) -> Tensor:
+    """So that no model wins by its confidence."""
+    doubt = (1 - sure) / (shares.shape[1] - 1)
+    return torch.full_like(shares, doubt).scatter_(1, shares.max(1, True).indices, sure)
 
 
 def _reference(frame: Frame, likely: Tensor, points: list[int]) -> Tensor:

@@ -35,7 +35,7 @@ def best_coarse_iou(masks: Iterable[np.ndarray], classes: int, cells: Size) -> f
 
 
 def detailed_size(backbone_size: Size, patch: int, pixels: int) -> Size:
-    """About so many pixels, with an even number of them along each of the backbone's cells."""
+    """At least so many pixels, since shrinking blurs one-pixel lines, with an even number along each cell."""
     wanted = max(patch * math.sqrt(pixels / math.prod(backbone_size)), patch)
-    cell = 2 * min(round(wanted / 2), MOST_SIDE * patch // max(backbone_size) // 2)
+    cell = 2 * min(math.ceil(wanted / 2 - 1e-6), MOST_SIDE * patch // max(backbone_size) // 2)
     return backbone_size[0] // patch * cell, backbone_size[1] // patch * cell

@@ -15,6 +15,7 @@ from cyca.models.segmenter import Segmenter
 from cyca.tasks.segmentation.objective import SegmentationObjective
 
 ZOOMS = {"weak": (-0.15, 0.3), "strong": (-0.15, 1.1)}  # the logarithm of how much larger things look
+FINE_ZOOMS = -0.15, 0.5  # close-ups teach little about lines that are one pixel wide
 FOCUS_CELLS = 96
 CROPS_PER_FRAME, CROP_SIDE, CROP_RARITY = 4, 90, 0.5  # of frozen layers' output
 
@@ -77,7 +78,8 @@ class SegmentationLoader(Loader):
     def _grid(self, x: Tensor, labels: Tensor, view: View) -> Tensor:
         """A crop inside the frame. With masks, it holds a pixel of a class that is drawn by rarity."""
         count, fraction = len(x), [side / whole for side, whole in zip(self.crop, x.shape[2:], strict=True)]
-        zoom = x.new_empty(count).uniform_(*ZOOMS[view]).mul(float("zoom" in self.transforms)).exp()
+        zooms = FINE_ZOOMS if self.model.sees_every_pixel else ZOOMS[view]
+        zoom = x.new_empty(count).uniform_(*zooms).mul(float("zoom" in self.transforms)).exp()
         reach = torch.stack([(part / zoom).clamp(max=1) for part in reversed(fraction)], 1)
         centre = torch.empty_like(reach).uniform_(-1, 1)
         if labels.ndim == 3:
