@@ -269,11 +269,13 @@ def test_the_model_alone_is_adapted_and_says_how_good_it_is(trained):
     assert report("eval", "--ckpt", "a.safetensors", "--tgt", "test") == estimate
 
 
-def test_the_model_alone_is_not_harmed_where_there_is_no_shift(trained):
+def test_the_model_alone_is_not_harmed_by_no_shift_or_a_wild_rate(trained):
     scenes("tgt", seed=1), scenes("test", 8, seed=2)
     taught("--ckpt", trained, steps=20)
     assert miou("a.safetensors", "test") > miou(trained, "test") - 0.01
-    assert taught("--ckpt", trained, "--overwrite", steps=5, config=QUICK + "learning_rate = 4")["chosen"] == "source"
+    scenes("tgt", shifted=True, seed=1)
+    summary = taught("--ckpt", trained, "--overwrite", steps=5, config=QUICK + "learning_rate = 4")
+    assert summary["stages"]["distil"] == "done" and miou("a.safetensors", "tgt") > miou(trained, "tgt") - 0.01
 
 
 def test_a_few_masks_of_the_target_teach_what_no_teacher_knows(trained):

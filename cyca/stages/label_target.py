@@ -15,7 +15,10 @@ from cyca.errors import CycaError, LostRank
 from cyca.methods.distillation import MaskDistillation
 from cyca.models.backbones import DEFAULT_BACKBONE, SMALL_SIDE
 from cyca.models.checkpoints.format import load_own_model
+from cyca.selection.overlap import estimate_miou
 from cyca.stages.base import DONE, Stage
+from cyca.stages.estimate import can_keep
+from cyca.stages.estimate_masks import LEAST_GAIN
 from cyca.stages.fit import Adapt, TrainSourceModel
 from cyca.stages.model_run import ModelContext, run_model_recipe
 from cyca.stages.prepare import transforms_for
@@ -175,6 +178,18 @@ def _witnesses(context: ModelContext, images: Dataset) -> list[Witness]:
 
 
 class DistilMasks(Adapt):
-    """Train the model on the teachers' masks."""
+    """Train the model on the teachers' masks, if there is anything to learn from them."""
 
     name = "distil"
+
+    def run(self, context: ModelContext) -> None:
+        must_train = any(sample.mask for sample in context.targets) or not (can_keep(context) and context.general.guard)
+        if must_train or _gain(context.labelling) > LEAST_GAIN:
+            super().run(context)
+        else:
+            context.outcomes[self.name] = "skipped: the teachers' masks are no better than the model's own"
+
+
+def _gain(found: Labelling) -> float:
+    old, new = (estimate_miou(found.reference, one).score for one in (found.first, found.masks[: len(found.reference)]))
+    return new - old

@@ -93,7 +93,8 @@ def joined(x: Tensor, network: Network, size: Size, counts: tuple[Any, Any]) -> 
     logits = logits.reshape(-1, rows, columns, classes, high, wide).permute(0, 3, 1, 4, 2, 5)
     logits = logits.reshape(-1, classes, rows * high, columns * wide)
     for axis, count, cells, side in (2, rows, high, height), (3, columns, wide, width):
-        logits = _blended(logits, axis, count, cells, round(_stride(side) * cells / side))
+        if not isinstance(count, int) or count > 1:
+            logits = _blended(logits, axis, count, cells, round(_stride(side) * cells / side))
     return logits
 
 
