@@ -85,6 +85,7 @@ def test_a_heavy_models_last_stage_is_trained_only_if_its_head_falls_short(enoug
     moved = {name.split(".")[0] for name in old if not old[name].equal(new[name])}
     assert ("layer4" in moved) == bool(enough) == ("distil" in summary["stages"]) and "conv1" not in moved
     assert accuracy("a.safetensors") > 0.9 and summary["estimated_accuracy_before"] < 0.85
+    assert summary["estimated_accuracy_unseen"] <= summary["estimated_accuracy"]
 
 
 def test_eval_estimates_without_reading_labels():

@@ -153,7 +153,8 @@ class Distil(Adapt):
 
     def run(self, context: ModelContext) -> None:
         if context.training.has_linear_head_alone(context.model):
-            if context.run.once("agreement of head", lambda: _agreement_of_head(context)) >= ENOUGH_AGREEMENT:
+            agreement = _agreement_of_head(context)
+            if context.run.once("agreement of head", lambda: agreement) >= ENOUGH_AGREEMENT:
                 return
             _thaw(context)
         super().run(context)
@@ -196,6 +197,7 @@ def _lessons(context: ModelContext) -> tuple[Labelled, Labelled]:
 
 
 def _unseen_logits(context: ModelContext) -> Tensor:
+    """They are kept for the estimate. After thawing, they still say the least that further images will get."""
     if context.unseen is None:
         head: Any = context.model.head
         taught, known = _lessons(context)
@@ -210,7 +212,7 @@ class TeachHead(Stage[ModelContext]):
 
     def run(self, context: ModelContext) -> None:
         head: Any = context.model.head
-        can_validate = context.training.has_linear_head_alone(context.model) and len(context.target) >= LEAST_TAUGHT
-        context.unseen = _unseen_logits(context) if can_validate else None
+        if context.training.has_linear_head_alone(context.model) and len(context.target) >= LEAST_TAUGHT:
+            _unseen_logits(context)
         teach_head(head, *_lessons(context))
         context.outcomes[self.name] = DONE
