@@ -180,7 +180,7 @@ def test_a_lost_rank_is_no_failed_stage(monkeypatch):
         raise api.errors.LostRank("gone")
 
     scenes("src", 3), scenes("tgt", 3)
-    monkeypatch.setattr("cyca.recipes.default.gains_from_default_backbone", lambda context: True)
+    monkeypatch.setattr(label_target.TrainTutor, "applies", lambda *_: True)
     monkeypatch.setattr(label_target, "run_model_recipe", lose)
     with pytest.raises(api.errors.LostRank):
         api.adapt("src", "tgt", "m.safetensors", steps=3, config={"augmentations": []})
