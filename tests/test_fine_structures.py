@@ -9,6 +9,7 @@ import torch
 from helpers import cyca, load, report, save, scenes, write
 
 from cyca.engine.run import Run
+from cyca.io.pixels import WAYS, turned
 from cyca.models.checkpoints.format import load_own_model
 from cyca.models.labeler import Labeler
 from cyca.tasks.segmentation import TASK
@@ -64,6 +65,16 @@ def test_broad_shapes_get_the_plain_decoder_and_so_does_a_run_that_began_with_it
         earlier_release.setattr(Run, "began_with", lambda *_: False)
         train(threads("src", 3), 1)
     assert not train("src", 2).network.sees_every_pixel
+
+
+def test_cached_cells_turn_with_the_pixels_that_are_folded_into_them():
+    model = train(threads("src", 2), 1).network
+    model.freeze(0)
+    cells = model.frozen_forward(torch.rand(1, 3, *model.preprocessing.size))
+    found = [model.maps(model.turned_cells(cells[0], way)[None]) for way in range(WAYS)]
+    for way, maps in enumerate(found):
+        assert all(one.equal(turned(plain, way)) for one, plain in zip(maps, model.maps(cells), strict=True))
+    assert len({maps[-1].flatten()[:9].sum().item() for maps in found}) == WAYS
 
 
 def test_the_dice_loss_is_the_one_written_out_by_hand():

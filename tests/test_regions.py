@@ -63,8 +63,24 @@ def test_cleaning_gives_probabilities_and_the_estimate_lies_in_its_interval(clas
     frame = Frame(shares, features, torch.rand(1, channels, 30, 20) * bool(spread))
     for one in Regions([frame, frame])(frame):
         assert one.min() > -1e-5 and one.sum(1).allclose(torch.ones(1, side, 9), atol=1e-4)
-        score, low, high = estimate_miou(one, shares.argmax(1))
+        score, low, high = estimate_miou(one, shares.argmax(1), torch.rand(classes))
         assert 0 <= low <= score <= high <= 1 + 1e-6
+
+
+def test_a_class_that_no_teacher_checks_is_estimated_lower():
+    truth = torch.tensor([[[0, 0, 1, 1]]])
+    checked, thin = (estimate_miou(0.8 * one_hot(truth, 2) + 0.1, truth, torch.tensor([1.0, say])) for say in (1, 0))
+    iou = 1.8 / 2.2
+    assert checked.score == pytest.approx(iou / (iou + 0.75 * (1 - iou)))
+    assert 2 * thin.score - checked.score == pytest.approx(iou / (iou + 0.75 * 2.4 * (1 - iou)))
+
+
+def test_slips_along_the_borders_of_a_given_mask_correct_nothing_and_a_mix_up_does():
+    said = (torch.arange(60) // 20).expand(1, 60, 60)
+    slipped, mixed_up = said.clone(), said.clamp(max=1)
+    slipped[..., 20:22] = 0
+    torch.testing.assert_close(regions._corrections(one_hot(said), slipped), torch.eye(3))
+    assert regions._corrections(one_hot(said), mixed_up)[2, 1] > 0.49
 
 
 def test_the_expected_overlap_is_the_true_one_where_the_teachers_are_sure():

@@ -15,6 +15,10 @@ def setting(default: object, meaning: str, **limits: Any) -> Any:
     return Field(default, description=meaning, **limits)
 
 
+def muon_setting() -> Any:
+    return setting(0.0, "The rate of Muon on hidden layers, as a multiple of AdamW's. 0 is AdamW alone.")
+
+
 class Settings(BaseModel, frozen=True, extra="forbid"):
     def unused(self) -> set[str]:
         """The settings that the others leave with no effect."""

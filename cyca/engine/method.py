@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from cyca.config.schema import Optimisation
 from cyca.engine.muon import Muon
 from cyca.errors import UsageError
 from cyca.models.base import TaskModel
@@ -97,10 +98,11 @@ def adam(
     weight_decay: float = 0.0,
     beta1: float = 0.9,
     muon: float = 0.0,
+    head_is_deep: bool = False,
 ) -> Optimizer:
     """AdamW over groups of parameters, each with its learning rate, in the form that the loop can gate and record.
 
-    With `muon`, the matrices of all groups but the first, which is a model's head, take Muon's steps.
+    With `muon`, hidden layers take Muon's steps. The first group is a model's head, which has none unless it is deep.
     """
     chosen = [([parameter for parameter in parameters if parameter.requires_grad], rate) for parameters, rate in groups]
     if not (chosen := [(parameters, rate) for parameters, rate in chosen if parameters]):
@@ -109,12 +111,17 @@ def adam(
     on_gpu = device.type == "cuda"
     listed = [
         {"params": parameters, "peak": rate, "lr": torch.tensor(rate, device=device) if on_gpu else rate}
-        | {"orthogonal": muon * (index > 0)}
+        | {"orthogonal": muon * (index > 0 or head_is_deep)}
         for index, (parameters, rate) in enumerate(chosen)
     ]
     return (Muon if muon else torch.optim.AdamW)(
         listed, betas=(beta1, 0.999), weight_decay=weight_decay, fused=True, capturable=on_gpu
     )
+
+
+def model_optimiser(model: TaskModel, settings: Optimisation, muon: float = 0.0) -> Optimizer:
+    groups = model_groups(model, settings.learning_rate, settings.encoder_share)
+    return adam(groups, settings.weight_decay, muon=muon, head_is_deep=model.is_dense)
 
 
 def model_groups(model: TaskModel, rate: float, encoder_share: float) -> list[tuple[list[nn.Parameter], float]]:

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 Range = tuple[int, int]
 FULL_RANGE = {torch.uint8: (0, 255), torch.uint16: (0, 65_535)}
 IGNORED = 255  # the label of a pixel that has no class
+WAYS = 8  # in which a square can be turned and mirrored
 LUMA = (0.299, 0.587, 0.114)
 
 
@@ -60,6 +61,10 @@ def middle(x: Tensor, size: Sequence[Any]) -> Tensor:
         start = (spare + spare // 2 % 2) // 2  # half of it, rounded to even
         x = x.narrow(axis, start, side) if isinstance(start, int) else x.index_select(axis, torch.arange(side) + start)
     return x
+
+
+def turned(x: Tensor, way: int, axes: tuple[int, int] = (-2, -1)) -> Tensor:
+    return (x.transpose(*axes) if way >= WAYS // 2 else x).rot90(way, axes)
 
 
 def like(x: Tensor, other: Tensor) -> Tensor:

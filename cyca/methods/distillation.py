@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cyca.config.schema import Fraction, Optimisation, Weight, setting
+from cyca.config.schema import Fraction, Optimisation, Weight, muon_setting, setting
 from cyca.engine.loaders import Loader, balancing_weights
-from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam, model_groups
+from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, model_optimiser
 from cyca.methods.mixing import class_mix
 from cyca.models.base import TaskModel
 
@@ -27,8 +27,7 @@ class Distillation(Method):
         self.model, self.source, self.target, self.settings = model, source, target, settings
         self.fetches_ahead = source.keeps_gpu_waiting or target.keeps_gpu_waiting
         self.ema = Ema(model, settings.average_decay)
-        groups = model_groups(model, settings.learning_rate, settings.encoder_share)
-        self.optimisers = [adam(groups, settings.weight_decay)]
+        self.optimisers = [model_optimiser(model, settings, getattr(settings, "muon", 0.0))]
 
     def prepare(self, step: int, progress: float) -> None:
         self.source.turn_to(step)
@@ -52,6 +51,7 @@ class Distillation(Method):
 
 class MaskLearning(Optimisation, frozen=True):
     dice: Weight = setting(0.0, "The weight of the Dice loss.")
+    muon: Weight = muon_setting()
     mixing: Fraction = setting(0.5, "The fraction of an image's classes that is pasted on another (ClassMix).")
     tutor: bool = setting(True, "Whether the default backbone is trained first, to label the target for any other.")
 

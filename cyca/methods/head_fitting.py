@@ -12,6 +12,7 @@ from cyca.engine.loaders import Loader, balancing_weights
 from cyca.engine.objective import confusion_matrix, mean_recall
 from cyca.models.base import TaskModel
 from cyca.selection.neighbours import cohesion, mutual_neighbours, smoothed
+from cyca.selection.referees import principal_axes
 
 ROUNDS = 24  # of pseudo-labelling and fitting
 AXES = 384  # principal components, which bound the cost of a wide backbone
@@ -28,8 +29,7 @@ def fit_head(source: Tensor, labels: Tensor, target: Tensor, classes: int) -> tu
     features = torch.cat([source, target])
     centre = features.mean(0)
     features = features - centre
-    scatter = (features.T @ features).cpu().double()  # Apple's GPUs have no float64
-    axes = torch.linalg.eigh(scatter)[1][:, -max(AXES, 2 * classes) :].to(features)
+    axes = principal_axes(features, max(AXES, 2 * classes))
     axes /= (features @ axes).square().sum(1).mean().sqrt() + 1e-12
     x = features @ axes
     known = 1 / labels.bincount()[labels]

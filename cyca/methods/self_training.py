@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cyca.config.schema import Fraction, Positive, Weight, setting
+from cyca.config.schema import Fraction, Positive, Weight, muon_setting, setting
 from cyca.engine.loaders import Loader, View
-from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam, model_groups
+from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, model_optimiser
 from cyca.methods.adda import Alignment, DomainDiscriminator, Widths
 from cyca.methods.head_fitting import fit_head
 from cyca.models.base import TaskModel
@@ -35,7 +35,7 @@ class SelfTrainingSettings(Alignment, frozen=True):
     confidence: Fraction = setting(0.9, "The probability that a pseudo-label needs.")
     source_first: Fraction = setting(0.1, "The fraction of the run for which a fragile model learns the source alone.")
     fitted_teacher: bool = setting(False, "Whether pseudo-labels come from a head that is fitted in closed form.")
-    muon: Weight = setting(0.0, "The rate of Muon on hidden layers, as a multiple of AdamW's. 0 is AdamW alone.")
+    muon: Weight = muon_setting()
     source_fades: bool = setting(False, "Whether the loss on the source's labels ends half way through the run.")
 
     @property
@@ -63,8 +63,7 @@ class SelfTraining(Method):
         features, logits, _ = source.read(model, torch.arange(1))
         self.discriminator = DomainDiscriminator(features.shape[1], settings, source.device)
         self.ema = Ema(model, settings.average_decay)
-        groups = model_groups(model, settings.learning_rate, settings.encoder_share)
-        self.optimisers = [adam(groups, settings.weight_decay, muon=settings.muon), self.discriminator.optimiser]
+        self.optimisers = [model_optimiser(model, settings, settings.muon), self.discriminator.optimiser]
         self.register_buffer("waits", torch.tensor(False))
         for name in "present", "thresholds", "floors", "frequencies":
             self.register_buffer(name, torch.zeros_like(logits[0]))

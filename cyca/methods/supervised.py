@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from cyca.config.schema import Fraction, Optimisation, Positive, Weight, setting
+from cyca.config.schema import Fraction, Optimisation, Positive, Weight, muon_setting, setting
 from cyca.engine.loaders import Loader
-from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam, model_groups
+from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, model_optimiser
 from cyca.methods.ascent import Ascent, ascend
 from cyca.models.base import TaskModel
 
@@ -14,6 +14,7 @@ class Supervision(Optimisation, frozen=True):
     ascent_share: Fraction = setting(0.0, "The fraction of each batch that takes one step of M-ADA's ascent.")
     ascent_levels: Positive = setting(2.0, "The size of that step, in levels of 255.")
     dice: Weight = setting(0.0, "For a segmenter, the weight of the Dice loss.")
+    muon: Weight = muon_setting()
 
     def unused(self) -> set[str]:
         return set() if self.ascent_share else {"ascent_levels"}
@@ -27,9 +28,7 @@ class Supervised(Method):
         self.model, self.source, self.settings = model, source, settings
         self.fetches_ahead = source.keeps_gpu_waiting
         self.ema = Ema(model, settings.average_decay)
-        self.optimisers = [
-            adam(model_groups(model, settings.learning_rate, settings.encoder_share), settings.weight_decay)
-        ]
+        self.optimisers = [model_optimiser(model, settings, settings.muon)]
 
     def prepare(self, step: int, progress: float) -> None:
         self.source.turn_to(step)

@@ -13,7 +13,7 @@ WIDTH, DROPOUT = 160, 0.15  # on the backbone's grid
 HALF, QUARTER, EIGHTH = 32, 48, 64  # widths, at these fractions of the image's size
 BLUR = 8  # pixels of the cells whose neighbourhood gives the local mean
 LEAST_CONTRAST = 0.02  # so that a blank image is not stretched into noise
-JITTER = 0.1
+JITTER, DIMMING = 0.1, 1.4  # logarithms of contrast. Shadows and the rim of a lens dim parts of an image.
 
 
 def detail_of(x: Tensor) -> Tensor:
@@ -60,7 +60,8 @@ def _jittered(detail: Tensor) -> Tensor:
     """In other colours, at another contrast and with noise, since a cache holds only a few views of each image."""
     count, channels, height, width = detail.shape
     mixing = torch.eye(channels, device=detail.device) + JITTER * detail.new_empty(count, channels, channels).normal_()
-    mixing = mixing * (JITTER * detail.new_empty(count, 1, 1).normal_()).exp()
+    dimming = DIMMING * detail.new_empty(count, 1, 1).uniform_() ** 2
+    mixing = mixing * (JITTER * detail.new_empty(count, 1, 1).normal_() - dimming).exp()
     noise = detail.new_empty(count, height * width, 1).normal_() * detail.new_empty(count, 1, 1).uniform_(0, JITTER / 2)
     rows = detail.permute(0, 2, 3, 1).flatten(1, 2) @ mixing + noise
     return rows.unflatten(1, (height, width)).permute(0, 3, 1, 2)

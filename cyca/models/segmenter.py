@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cyca.io.pixels import turned
 from cyca.models.base import Preprocessing, TaskModel, trace_work
 from cyca.models.decoder import Decoder, resized, snapped
 from cyca.models.detail import DetailDecoder, detail_of
@@ -94,6 +95,12 @@ class Segmenter(TaskModel):
         return [
             F.pixel_shuffle(one, fold) if fold > 1 else one for one, (_, fold) in zip(maps, self._folds, strict=True)
         ]
+
+    def turned_cells(self, x: Tensor, way: int) -> Tensor:
+        """One image's `frozen_forward`, with the pixels that are folded into each cell turned along with the cells."""
+        parts = zip(x.split([channels * fold**2 for channels, fold in self._folds]), self._folds, strict=True)
+        cells = [turned(part.unflatten(0, (-1, fold, fold)), way, (1, 2)).flatten(0, 2) for part, (_, fold) in parts]
+        return turned(torch.cat(cells), way)
 
     def trained_forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.decode(self.maps(x))

@@ -24,7 +24,8 @@ from cyca.translation.setup import GeneratorDefaults
 
 CLASSIFIER = Defaults(FROM_NOTHING | {"ascent_share": 0.125}, FINE_TUNING)
 _DETAILED = {"dice": 1, "balance": 0.25}
-SEGMENTER = for_segmenter(1200, 600, {}, detailed=_DETAILED | {"steps": 2400, "learning_rate": 8e-3})
+_FINE = {"steps": 3000, "batch_size": 4, "learning_rate": 8e-3, "muon": 0.3, "balance": 0}
+SEGMENTER = for_segmenter(1200, 600, {}, detailed=_DETAILED | _FINE)
 TRAIN: Recipes = {
     "classifier": Recipe(
         HoldOut(),
@@ -77,7 +78,7 @@ _SOURCE_FREE = Recipe(
 )
 # A fine class fills no cell of the backbone's, so it cannot be pasted.
 _STUDENT = for_segmenter(
-    600, 400, {"balance": 0.2}, detailed={"steps": 800, "dice": 0.5, "balance": 0.1, "learning_rate": 4e-3, "mixing": 0}
+    600, 400, {"balance": 0.2}, detailed=_FINE | {"steps": 600, "dice": 0.5, "learning_rate": 3e-3, "mixing": 0}
 )
 _TAUGHT_MASKS = Recipe(
     PrepareSource(),

@@ -32,9 +32,9 @@ class Referee(ABC):
         """Labels for the target that come from a model's backbone, if the evidence alone gives none."""
         return []
 
-    @abstractmethod
     def leads(self, old: Evidence, new: Evidence, labels: list[Tensor]) -> dict[str, tuple[float, float]]:
         """How far the new model is ahead by each witness, and the least that counts."""
+        return {}
 
     def passes(self, model: TaskModel) -> int:
         """Through a model, for each image that it is judged on."""

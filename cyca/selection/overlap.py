@@ -8,6 +8,7 @@ from cyca.selection.estimate import Estimate
 
 LEAST_AREA = 1e-3  # of the pixels; a class with less counts for less, since the target may well lack it
 LIKELY, WORST, BEST = 0.75, 2.0, 0.25  # the true errors, as a multiple of those that the teachers own to
+UNCHECKED = 2.4  # times as many again, in a class that is too thin for the teachers to have a view of their own
 
 
 def expected_ious(shares: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
@@ -24,6 +25,12 @@ def expected_miou(shares: Tensor, masks: Tensor) -> float:
     return float(torch.dot(*expected_ious(shares, masks)))
 
 
-def estimate_miou(shares: Tensor, masks: Tensor) -> Estimate:
+def estimated_ious(shares: Tensor, masks: Tensor, checked: Tensor) -> Tensor:
+    """Each class's part of the mIoU: the likely one, the worst and the best. `checked` is 0 to 1 for each class."""
     ious, weights = expected_ious(shares, masks)
-    return Estimate(*(float(weights @ (ious / (ious + factor * (1 - ious)))) for factor in (LIKELY, WORST, BEST)))
+    factors = torch.tensor([LIKELY, WORST, BEST])[:, None] * (checked + UNCHECKED * (1 - checked))
+    return weights * ious / (ious + factors * (1 - ious))
+
+
+def estimate_miou(shares: Tensor, masks: Tensor, checked: Tensor) -> Estimate:
+    return Estimate(*estimated_ious(shares, masks, checked).sum(1).tolist())

@@ -65,7 +65,8 @@ def _graph(features: Tensor, classes: int) -> tuple[Tensor, Tensor]:
 
 
 def principal_axes(centred: Tensor, count: int) -> Tensor:
-    return torch.linalg.eigh((centred.T @ centred).double())[1][:, -count:].float()
+    scatter = (centred.T @ centred).cpu().double()  # Apple's GPUs have no float64
+    return torch.linalg.eigh(scatter)[1][:, -count:].to(centred)
 
 
 def _principal(source: Tensor, target: Tensor) -> tuple[Tensor, ...]:

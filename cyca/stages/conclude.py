@@ -10,7 +10,7 @@ from cyca.engine.loaders import Loader
 from cyca.engine.loop import seed_of
 from cyca.reports import page
 from cyca.selection.evidence import Decision
-from cyca.selection.guard import MOST_KNOWN, judge
+from cyca.selection.guard import MOST_KNOWN, Referee, judge
 from cyca.selection.interpolation import FRACTIONS, keep_best_blend
 from cyca.stages.base import Stage
 from cyca.stages.model_run import ModelContext
@@ -58,13 +58,16 @@ class Select(Stage[ModelContext]):
     name, on_first_rank = "select", True
     candidates: int = 1  # models that are judged against the source model
 
+    def referee(self, context: ModelContext) -> Referee:
+        return context.training.task.referee
+
     def plan(self, context: ModelContext) -> None:
         training = context.training
         most = min(training.most_judged, max(len(context.targets), min(len(training.samples), MOST_KNOWN)))
-        context.plan_time(2 * (1 + self.candidates) * training.task.referee.passes(context.model), most)
+        context.plan_time(2 * (1 + self.candidates) * self.referee(context).passes(context.model), most)
 
     def run(self, context: ModelContext) -> None:
-        run, card, referee = context.run, context.checkpoint.card, context.training.task.referee
+        run, card, referee = context.run, context.checkpoint.card, self.referee(context)
         torch.manual_seed(seed_of(context.general.seed, "guard"))
         first, models = context.models.pop("source"), context.models | {"adapted": context.model}
         tied = context.settings.trains_on_source and context.training_source is context.source
@@ -72,7 +75,7 @@ class Select(Stage[ModelContext]):
         known = "the source" if context.has_source else "the stand-in source"
         decisions = judge(referee, first, models, context.source, context.target, most, tied, known)
         approved = [name for name, decision in decisions.items() if decision.improved and context.general.guard]
-        best = max(approved, key=lambda name: decisions[name].figures["lead_by_source"], default="adapted")
+        best = max(approved, key=lambda name: decisions[name].figures.get("lead_by_source", 0), default="adapted")
         decision = self.reviewed(context, replace(decisions[best], has_source=context.has_source))
         chosen = "adapted" if decision.improved or not context.general.guard else "source"
         context.model.load_state_dict((first if chosen == "source" else models[best]).state_dict())

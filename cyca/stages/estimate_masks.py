@@ -2,49 +2,50 @@
 
 from dataclasses import dataclass, replace
 
+from torch import Tensor
+
 from cyca.selection.estimate import Estimate
 from cyca.selection.evidence import Decision
-from cyca.selection.overlap import estimate_miou
+from cyca.selection.guard import Referee
+from cyca.selection.overlap import estimated_ious
 from cyca.stages.conclude import Select
 from cyca.stages.estimate import can_keep, check_student
 from cyca.stages.model_run import ModelContext
+from cyca.tasks.segmentation.referee import Onlooker
 
 LEAST_GAIN = 0.005  # of the estimated mIoU. Less is what copying the teachers' own errors earns.
+UNCHECKED_SAY = 0.1  # of a thin class against a student. There its tutor is judged by itself, and cannot be matched.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SelectSegmenter(Select):
     """Estimate both models' mIoU, and hand back the adapted one only if it is clearly ahead."""
 
+    def referee(self, context: ModelContext) -> Referee:
+        return Onlooker()
+
     def reviewed(self, context: ModelContext, decision: Decision) -> Decision:
-        old, new = _estimates(context, decision)
+        before, after = _estimated_ious(context, decision)
+        old, new = (Estimate(*ious.sum(1).tolist()) for ious in (before, after))
         reason = f"The estimated mIoU went from {old.score:.1%} to {new.score:.1%}."
-        figures = {name: value for name, value in decision.figures.items() if not name.startswith("lead_")}
-        if not can_keep(context):
-            check_student(context, new.score - old.score, reason)
-            return replace(decision, improved=True, reason=reason, figures={})
-        improved = new.score - old.score > LEAST_GAIN
-        reason = f"Adapting changed {figures['answers_changed']:.1%} of the predictions. {reason}"
-        reason += "" if improved else " That is no evidence that adapting helped."
-        return replace(decision, improved=improved, reason=reason, figures=figures)
-
-    def completed(self, context: ModelContext, decision: Decision, chosen: str) -> Decision:
-        old, new = _estimates(context, decision)
-        kept = old if chosen == "source" else new
-        figures = kept.named("", "miou") | old.named("_before", "miou") | new.named("_after", "miou")
-        reason = f"{decision.reason} The result's mIoU on --tgt is about {kept}."
-        sides = decision.sides if can_keep(context) else {"after": decision.sides["after"]}
-        return replace(decision, figures=decision.figures | figures, reason=reason, sides=sides)
+        if can_keep(context):
+            improved, figures, sides = new.score - old.score > LEAST_GAIN, decision.figures, decision.sides
+            reason = f"Adapting changed {figures['answers_changed']:.1%} of the predictions. {reason}"
+            reason += "" if improved else " That is no evidence that adapting helped."
+        else:
+            gain = (after - before)[0] @ context.labelling.checked.clamp(min=UNCHECKED_SAY)
+            check_student(context, float(gain), reason)
+            improved, figures, sides = True, {}, {"after": decision.sides["after"]}
+        kept = new if improved or not context.general.guard else old
+        figures = figures | kept.named("", "miou") | old.named("_before", "miou") | new.named("_after", "miou")
+        reason += f" The result's mIoU on --tgt is about {kept}."
+        return replace(decision, improved=improved, reason=reason, figures=figures, sides=sides)
 
 
-def _estimates(context: ModelContext, decision: Decision) -> tuple[Estimate, Estimate]:
-    rows, (before, after) = (
-        context.target.members[decision.positions],
-        (side.predictions for side in decision.sides.values()),
-    )
+def _estimated_ious(context: ModelContext, decision: Decision) -> list[Tensor]:
+    """Of the model that came in, and of the adapted one."""
+    found, rows = context.labelling, context.target.members[decision.positions]
+    before, after = (side.predictions for side in decision.sides.values())
     assert before is not None and after is not None
-    reference, before = (
-        context.labelling.reference[rows],
-        before if can_keep(context) else context.labelling.first[rows],
-    )
-    return estimate_miou(reference, before), estimate_miou(reference, after)
+    masks = before if can_keep(context) else found.first[rows], after
+    return [estimated_ious(found.reference[rows], one, found.checked) for one in masks]

@@ -10,6 +10,7 @@ import torch
 
 from cyca.config.registry import MODEL_RECIPES
 from cyca.data.dataset import KEPT_BYTES, Dataset, as_unit
+from cyca.engine.loaders import Loader
 from cyca.engine.loop import seed_of
 from cyca.errors import CycaError, LostRank
 from cyca.methods.distillation import MaskDistillation
@@ -118,10 +119,8 @@ class LabelFrames(Stage[ModelContext]):
     def run(self, context: ModelContext) -> None:
         targets, random = context.targets, torch.Generator().manual_seed(seed_of(context.general.seed, self.name))
         order = sorted(torch.randperm(len(targets), generator=random).tolist(), key=lambda row: not targets[row].mask)
-        images, passes = (
-            context.target_images.part(torch.tensor(order)),
-            context.run.once("labelled frames", lambda: _affordable(context)),
-        )
+        images = context.target_images.part(torch.tensor(order))
+        passes = context.run.once("labelled frames", lambda: _affordable(context))
         found = context.run.ranks.on_leader(lambda: _labelling(context, images, passes))
         frames = LabelledFrames(images.part(torch.arange(len(found.masks))), found.masks, context.classes)
         context.labelling, context.outcomes[self.name] = found, DONE
@@ -129,17 +128,22 @@ class LabelFrames(Stage[ModelContext]):
         if not context.has_source:
             context.source_images = frames
             context.transforms = transforms_for(context)
-        given = min(sum(bool(sample.mask) for sample in targets), len(frames))
-        repeats = min(int(GIVEN_SHARE * len(frames) / max(given, 1)), MOST_REPEATS)
-        taught = frames.part(torch.cat([torch.arange(given).repeat(max(repeats - 1, 0)), torch.arange(len(frames))]))
-        schedule = context.run.schedule
-        views = min(max(2 * len(taught), LEAST_VIEWS), schedule.cached_views or KEPT_BYTES)
-        loaders = context.loaders([taught], context.transforms)
-        context.training_target = context.cached(loaders, replace(schedule, cached_views=views))[0]
         if self.teaches_alone:
             context.target = context.cached(context.loaders([frames.part(torch.arange(len(found.reference)))], ()))[0]
+        trains = not self.teaches_alone or _has_lesson(context)
+        context.training_target = _lessons(context, frames) if trains else context.target
         if not context.has_source:
             context.source, context.training_source = context.target, context.training_target
+
+
+def _lessons(context: ModelContext, frames: Dataset) -> Loader:
+    """The frames that the user labelled come first, and are repeated."""
+    given = min(sum(bool(sample.mask) for sample in context.targets), len(frames))
+    repeats = min(int(GIVEN_SHARE * len(frames) / max(given, 1)), MOST_REPEATS)
+    taught = frames.part(torch.cat([torch.arange(given).repeat(max(repeats - 1, 0)), torch.arange(len(frames))]))
+    schedule = context.run.schedule
+    views = min(max(2 * len(taught), LEAST_VIEWS), schedule.cached_views or KEPT_BYTES)
+    return context.cached(context.loaders([taught], context.transforms), replace(schedule, cached_views=views))[0]
 
 
 def _affordable(context: ModelContext) -> int:
@@ -183,13 +187,16 @@ class DistilMasks(Adapt):
     name = "distil"
 
     def run(self, context: ModelContext) -> None:
-        must_train = any(sample.mask for sample in context.targets) or not (can_keep(context) and context.general.guard)
-        if must_train or _gain(context.labelling) > LEAST_GAIN:
+        if _has_lesson(context):
             super().run(context)
         else:
             context.outcomes[self.name] = "skipped: the teachers' masks are no better than the model's own"
 
 
-def _gain(found: Labelling) -> float:
-    old, new = (estimate_miou(found.reference, one).score for one in (found.first, found.masks[: len(found.reference)]))
-    return new - old
+def _has_lesson(context: ModelContext) -> bool:
+    if any(sample.mask for sample in context.targets) or not (can_keep(context) and context.general.guard):
+        return True
+    found = context.labelling
+    masks = found.first, found.masks[: len(found.reference)]
+    old, new = (estimate_miou(found.reference, one, found.checked).score for one in masks)
+    return new - old > LEAST_GAIN

@@ -63,7 +63,7 @@ def estimate_overlap(model: ModelSpec, target: Sequence[Sample], device: torch.d
     images = Dataset(target, None, preprocessing.to_unit, preprocessing.input_range)
     eyes = Eyes(True, preprocessing.size, PROFILES[device.type].window_pixels, device)
     found = labelling([witness_in("model", predictor)], eyes, images, {}, 2 * MOST_JUDGED)
-    estimate = estimate_miou(found.reference, found.first)
+    estimate = estimate_miou(found.reference, found.first, found.checked)
     return estimate.named(score="miou") | {"images": len(found.masks)} | found.summary
 
 

@@ -1,20 +1,17 @@
 """Masks for the target's frames: the most trustworthy segmenter's, cleaned in a foundation model's features."""
 
 import itertools
-import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cyca.config.registry import FOUNDATIONS
 from cyca.data.dataset import Dataset, as_unit
 from cyca.engine.feature_store import FeatureStore
-from cyca.errors import CycaError
 from cyca.io.pixels import IGNORED, resize_image, resize_labels
 from cyca.models.backbones import SMALL_SIDE
 from cyca.models.decoder import pooled, resized
@@ -22,10 +19,11 @@ from cyca.models.segmenter import Segmenter
 from cyca.runtime.devices import keep_freed_memory, mixed_precision
 from cyca.runtime.progress import progress
 from cyca.selection.overlap import expected_ious
+from cyca.tasks.segmentation.fineness import ENOUGH_IOU, best_coarse_iou
+from cyca.teachers.panel import if_at_hand
 from cyca.teachers.regions import Frame, Regions
 from cyca.teachers.witnesses import Witness
 
-log = logging.getLogger(__name__)
 SCALED_FRAMES, COMPARED_FRAMES = 4, 12
 LEAST_TO_SCALE = 50  # passes, since the search can take 40 more
 MOST_FITTED, FITTED_FLOATS = 100, 2**27  # frames, and their probabilities
@@ -40,10 +38,9 @@ class Eyes:
     def __init__(self, wanted: bool, size: tuple[int, int], pixels: int, device: torch.device, own: Any = None) -> None:
         self.name, self.missing, self.model = "model", [], own
         if wanted and min(size) > SMALL_SIDE:
-            try:
-                self.model, self.name = FOUNDATIONS.load("dinov2").for_frames(device, size, pixels), "dinov2"
-            except CycaError as error:
-                log.warning("Going on without the teacher dinov2, since %s.", str(error).rstrip("."))
+            if found := if_at_hand("dinov2", lambda kind: kind.for_frames(device, size, pixels)):
+                self.model, self.name = found, "dinov2"
+            else:
                 self.missing = ["dinov2"]
         self.store = self.model and FeatureStore(self.model)
 
@@ -65,6 +62,7 @@ class Labelling:
     masks: Tensor  # of every frame, at the frames' size
     reference: Tensor  # probabilities on a grid of points in the first frames, to judge models by
     first: Tensor  # on the same, the first witness's own masks
+    checked: Tensor  # for each class, from 0 to 1, how far cleaning has a say in it
     summary: dict[str, Any]
 
 
@@ -75,35 +73,28 @@ def labelling(
     keep_freed_memory()
     trial = as_unit(images.take(torch.arange(len(images))[: len(given) + COMPARED_FRAMES][-COMPARED_FRAMES:])[0])
     best = _best_of(witnesses, eyes, trial)
-    best = best.scaled_to(trial[-SCALED_FRAMES:]) if passes >= LEAST_TO_SCALE else best
+    if passes >= LEAST_TO_SCALE:
+        best = replace(best.scaled_to(trial[-SCALED_FRAMES:]), looks_twice=_draws_thin_things(best, eyes, trial[-2:]))
     count = min(max(passes // best.passes, len(given) + 2), len(images))
     frames = _frames(best, eyes, images, given, count)
     sample = [next(frames)]
     shape = sample[0][0].shares.shape
     sample += itertools.islice(frames, max(min(FITTED_FLOATS // shape.numel(), MOST_FITTED), 2) - 1)
-    regions, judged, masks, reference, first = (
-        Regions([frame for frame, _ in sample]),
-        min(count, MOST_JUDGED),
-        [],
-        [],
-        [],
-    )
+    regions, judged = Regions([frame for frame, _ in sample]), min(count, MOST_JUDGED)
     part = min(math.sqrt(JUDGED_POINTS / judged / shape[2:].numel()), 1)
-    points = [max(round(side * part), 1) for side in shape[2:]]
+    points = tuple(max(round(side * part), 1) for side in shape[2:])
+    masks, reference, first = [], [], []
     for frame, own in itertools.chain(sample, frames):
         likely, shares = regions(frame)
         mask = resized(shares.contiguous(memory_format=torch.channels_last), frame.pixels.shape[2:]).max(1).indices
         masks.append(mask.byte() if frame.given is None else frame.given)
         if len(masks) <= judged:
+            own = own if best.name == witnesses[0].name else witnesses[0].shares(frame.pixels)[1]
             reference.append(_reference(frame, likely, points))
-            first.append(
-                resize_labels(
-                    own if best.name == witnesses[0].name else witnesses[0].shares(frame.pixels)[1], tuple(points)
-                )
-            )
-    summary = {"teachers": {"labels": best.name, "features": eyes.name, "scale": best.scale}}
-    summary |= {"teachers_missing": eyes.missing} if eyes.missing else {}  # type: ignore[dict-item]
-    return Labelling(torch.cat(masks), torch.cat(reference), torch.cat(first), summary)
+            first.append(resize_labels(own, points))
+    summary: dict[str, Any] = {"teachers": {"labels": best.name, "features": eyes.name, "scale": best.scale}}
+    summary |= {"teachers_missing": eyes.missing} if eyes.missing else {}
+    return Labelling(torch.cat(masks), torch.cat(reference), torch.cat(first), regions.say, summary)
 
 
 def _frames(
@@ -117,6 +108,12 @@ def _frames(
             advance(index + 1)
 
 
+def _draws_thin_things(witness: Witness, eyes: Eyes, trial: Tensor) -> bool:
+    shares, masks = zip(*map(witness.shares, trial.split(1)), strict=True)
+    high, wide = eyes(trial[:1]).shape[2:]
+    return best_coarse_iou([mask[0].numpy() for mask in masks], shares[0].shape[1], (high, wide)) < ENOUGH_IOU
+
+
 def _best_of(witnesses: Sequence[Witness], eyes: Eyes, trial: Tensor) -> Witness:
     """The one whose masks hold up best under cleaning."""
     if len(witnesses) == 1:
@@ -128,9 +125,7 @@ def _best_of(witnesses: Sequence[Witness], eyes: Eyes, trial: Tensor) -> Witness
         ]
         regions, masks = Regions(frames), torch.cat([frame.shares.max(1).indices for frame in frames])
         ious, weights = expected_ious(_evenly_sure(torch.cat([regions(frame)[0] for frame in frames]), 1), masks)
-        merits.append(
-            (ious * (regions.say > 0.5), weights)
-        )  # thin classes are not cleaned, so they hold up for nothing
+        merits.append((ious * (regions.say > 0.5), weights))  # a thin class is not cleaned, so it always holds up
     # A class that any of them sees counts for all, or one would win by overlooking the hard ones.
     weights = torch.stack([weights for _, weights in merits]).amax(0)
     scores = torch.stack([ious @ weights / weights.sum() for ious, _ in merits])
@@ -144,9 +139,9 @@ def _evenly_sure(shares: Tensor, sure: float = 0.8) -> Tensor:
     return torch.full_like(shares, doubt).scatter_(1, shares.max(1, True).indices, sure)
 
 
-def _reference(frame: Frame, likely: Tensor, points: list[int]) -> Tensor:
+def _reference(frame: Frame, likely: Tensor, points: tuple[int, ...]) -> Tensor:
     shares = F.interpolate(likely, points, mode="nearest-exact")
     if frame.given is not None:
-        given = resize_labels(frame.given, tuple(points))[:, None]
+        given = resize_labels(frame.given, points)[:, None]
         shares = shares.where(given == IGNORED, (given == torch.arange(shares.shape[1])[:, None, None]).float())
     return shares.half()

@@ -1,8 +1,8 @@
 """Asking the foundation models about a source and a target."""
 
 import logging
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,16 +25,21 @@ class Answers(NamedTuple):
     missing: list[str]
 
 
+def if_at_hand[Teacher](name: str, build: Callable[[Any], Teacher]) -> Teacher | None:
+    try:
+        return build(FOUNDATIONS.load(name))
+    except CycaError as error:
+        log.warning("Going on without the teacher %s, since %s.", name, str(error).rstrip("."))
+        return None
+
+
 def ask(
     names: Sequence[str], samples: Sequence[Sample], texts: Sequence[str], levels: Range | None, device: torch.device
 ) -> Answers:
     """One at a time, to spare memory. One that is not at hand is left out."""
     features, cosines, missing, images = {}, None, [], None
     for name in dict.fromkeys(names):
-        try:
-            foundation = FOUNDATIONS.load(name)(device)
-        except CycaError as error:
-            log.warning("Going on without the teacher %s, since %s.", name, str(error).rstrip("."))
+        if (foundation := if_at_hand(name, lambda kind: kind(device))) is None:
             missing.append(name)
             continue
         to_unit = make_preprocessing(3, size=SIZE, mean=[0], std=[1], input_range=levels).to_unit

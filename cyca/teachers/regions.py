@@ -22,9 +22,9 @@ LEAST_SHARE, LEAST_CELL_SHARE = 3e-3, 0.15  # under these, a pixel's or a cell's
 COLOUR_WEIGHT, COLOUR_RIDGE, LEAST_COLOUR_LOGIT, LEAST_COLOURS = 0.3, 0.02, -5.0, 20
 THIN, SOLID = 0.4, 0.6  # of its cells that a class fills. The features cannot place a thinner one.
 SLIVER, PATCH = 0.35, 0.6  # of a cell's area that changes. Less is a border that moved, which the model draws better.
-PRIOR = 1.0  # the power of the classes' areas, as they are predicted, before the temperature
 OWN_SHARE = 0.25  # of the probabilities that models are judged by. The rest are the cleaned ones.
 FEW_POINTS = 20  # of a class in one frame, which then counts half
+LEAST_MIX_UP = 0.3  # of a predicted class in one frame. Less lies along its borders, and says nothing of other frames.
 GIVEN_WEIGHT = 8.0  # of a frame that the user labelled, against the others
 
 
@@ -61,7 +61,7 @@ class Regions:
                 fills = filled.square().sum((0, 2, 3)) / filled.sum((0, 2, 3)).clamp(min=1e-6)
                 self.say = ((fills - THIN) / (SOLID - THIN)).clamp(0, 1)
             weight, bias = discriminant(_rows(features), _rows(filled * weights), RIDGE)
-            self._lines = weight, bias + PRIOR * filled.mean((0, 2, 3)).clamp(min=1e-6).log()
+            self._lines = weight, bias + filled.mean((0, 2, 3)).clamp(min=1e-6).log()
             self._gaussians = _gaussians(_rows(colours / self._colour_spread), labels.flatten(), shares.shape[1])
             shares = self._cleaned(first, features, colours) if done < ROUNDS - 1 else shares
 
@@ -97,7 +97,9 @@ def _corrections(shares: Tensor, given: Tensor) -> Tensor:
     classes, total = shares.shape[1], torch.eye(shares.shape[1])
     for own, mask in zip(shares, given, strict=True):
         counts = torch.from_numpy(confusion_matrix(mask, own.max(0).indices, classes)).T
-        total += counts / (counts.sum(1, keepdim=True) + FEW_POINTS)
+        counts = counts / (counts.sum(1, keepdim=True) + FEW_POINTS)
+        slips = counts * (counts < LEAST_MIX_UP)
+        total += counts - slips + slips.sum(1).diag()
     return total / total.sum(1, keepdim=True)
 
 

@@ -1,7 +1,7 @@
 """Views of images with masks. Rare classes cover few pixels, so draws and crops go looking for them."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
@@ -10,12 +10,12 @@ from torch.nn import functional as F
 from cyca.data.dataset import Dataset, as_unit
 from cyca.data.transforms import IN_PLACE, augment
 from cyca.engine.loaders import Loader, View
-from cyca.io.pixels import IGNORED, class_frequencies, resize_labels
+from cyca.io.pixels import IGNORED, WAYS, class_frequencies, resize_labels, turned
 from cyca.models.segmenter import Segmenter
 from cyca.tasks.segmentation.objective import SegmentationObjective
 
 ZOOMS = {"weak": (-0.15, 0.3), "strong": (-0.15, 1.1)}  # the logarithm of how much larger things look
-FINE_ZOOMS = -0.15, 0.5  # close-ups teach little about lines that are one pixel wide
+FINE_ZOOMS = -0.15, 0.3  # close-ups teach little about lines that are one pixel wide
 FOCUS_CELLS = 96
 CROPS_PER_FRAME, CROP_SIDE, CROP_RARITY = 4, 90, 0.5  # of frozen layers' output
 
@@ -46,7 +46,7 @@ class SegmentationLoader(Loader):
         return self._repainted(x) if view == "strong" else x, labels
 
     def parts_of(self, held: Tensor, labels: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Crops in whole cells. The backbone has seen the whole frame, so they lose none of its context."""
+        """Crops in whole cells. The backbone has seen the whole frame upright, so they can be turned any way."""
         if not self.model.sees_every_pixel:
             return super().parts_of(held, labels, rows)
         (high, wide), rows = held.shape[2:], rows.to(held.device)
@@ -62,12 +62,16 @@ class SegmentationLoader(Loader):
         )
         rows = rows.repeat_interleave(CROPS_PER_FRAME)
 
-        def cut(frames: Tensor, unit: int) -> Tensor:
-            corners, span = zip(rows.tolist(), top, left, strict=True), side * unit
-            return torch.stack([frames[n].narrow(-2, y * unit, span).narrow(-1, x * unit, span) for n, y, x in corners])
+        ways = torch.randint(WAYS if "flip" in self.transforms else 1, [len(rows)]).tolist()
 
-        crops = cut(held, 1).contiguous(memory_format=torch.channels_last)
-        return crops, cut(labels, cell) if labels.ndim == 3 else labels[rows]
+        def cut(frames: Tensor, unit: int, turn: Callable[[Tensor, int], Tensor]) -> Tensor:
+            places, span = zip(rows.tolist(), top, left, ways, strict=True), side * unit
+            return torch.stack(
+                [turn(frames[n].narrow(-2, y * unit, span).narrow(-1, x * unit, span), way) for n, y, x, way in places]
+            )
+
+        crops = cut(held, 1, self.model.turned_cells).contiguous(memory_format=torch.channels_last)
+        return crops, cut(labels, cell, turned) if labels.ndim == 3 else labels[rows]
 
     def disturb(self, x: Tensor) -> Tensor:
         return x if self.model.frozen_macs else self._repainted(x)

@@ -27,23 +27,8 @@ LEAST_CONTRAST = 0.02  # a blank image is not stretched into noise
 SHOWN_FRAMES = 6
 
 
-class SegmentationReferee(Referee):
-    def labels(self, model: TaskModel, evidence: Evidence, source: Subset, target: Subset) -> list[Tensor]:
-        known, points = _describe_points(model, *source), _describe_points(model, *target)
-        return referees.pixel_labels(known, evidence.source_labels, points, len(evidence.frequencies))
-
-    def leads(self, old: Evidence, new: Evidence, labels: list[Tensor]) -> dict[str, tuple[float, float]]:
-        def miou(truth: Tensor, side: Evidence) -> float:
-            return TASK.objective.score_of(confusion_matrix(truth, side.labels, len(side.frequencies)))
-
-        lead = sum(miou(truth, new) - miou(truth, old) for truth in labels) / len(labels)
-        return {"lead_by_source": (lead, LEAD_PER_CHANGE * new.changed_from(old))}
-
-    def passes(self, model: TaskModel) -> int:
-        return 1 if model.frozen_macs else 2
-
-    def is_harmed(self, old: Evidence, new: Evidence) -> bool:
-        return old.source_score - new.source_score > max(SOURCE_LOSS, SOURCE_LOSS_PER_CHANGE * new.changed_from(old))
+class Onlooker(Referee):
+    """It shows what changed, and leaves the verdict to the teachers."""
 
     def sections(self, decision: Decision, target: Loader, card: Any, chosen: str) -> list[Section]:
         old, new = (list(decision.sides.values())[end].predictions for end in (0, -1))  # a student has no "before"
@@ -66,6 +51,25 @@ class SegmentationReferee(Referee):
             else "As the student segments them."
         )
         return [Section("Target frames", note, images=images, across=1 + len(decision.sides)), frequencies, *maps]
+
+
+class SegmentationReferee(Onlooker):
+    def labels(self, model: TaskModel, evidence: Evidence, source: Subset, target: Subset) -> list[Tensor]:
+        known, points = _describe_points(model, *source), _describe_points(model, *target)
+        return referees.pixel_labels(known, evidence.source_labels, points, len(evidence.frequencies))
+
+    def leads(self, old: Evidence, new: Evidence, labels: list[Tensor]) -> dict[str, tuple[float, float]]:
+        def miou(truth: Tensor, side: Evidence) -> float:
+            return TASK.objective.score_of(confusion_matrix(truth, side.labels, len(side.frequencies)))
+
+        lead = sum(miou(truth, new) - miou(truth, old) for truth in labels) / len(labels)
+        return {"lead_by_source": (lead, LEAD_PER_CHANGE * new.changed_from(old))}
+
+    def passes(self, model: TaskModel) -> int:
+        return 1 if model.frozen_macs else 2
+
+    def is_harmed(self, old: Evidence, new: Evidence) -> bool:
+        return old.source_score - new.source_score > max(SOURCE_LOSS, SOURCE_LOSS_PER_CHANGE * new.changed_from(old))
 
 
 @torch.no_grad()
