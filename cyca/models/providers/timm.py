@@ -74,12 +74,21 @@ def patch_of(name: str) -> int | None:
     return int(patch[1]) if patch and _config(name).fixed_input_size else None
 
 
+def _downloaded(name: str) -> str | None:
+    """An earlier download, so that a run depends on the connection only once."""
+    from huggingface_hub import try_to_load_from_cache
+
+    repository = _config(name).hf_hub_id
+    file = repository and try_to_load_from_cache(repository, _config(name).hf_hub_filename or "model.safetensors")
+    return file if isinstance(file, str) else None
+
+
 def build(name: str, classes: int, channels: int, size: Size, weights: bool | Path = False, **options: Any) -> Any:
     import timm
 
     options |= {"img_size": size} if _config(name).fixed_input_size else {}
-    if isinstance(weights, Path):
-        options["pretrained_cfg_overlay"] = {"file": os.fspath(weights), "custom_load": False}
+    if file := weights if isinstance(weights, Path) else weights and _downloaded(name):
+        options["pretrained_cfg_overlay"] = {"file": os.fspath(file), "custom_load": False}
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
         return timm.create_model(name, bool(weights), num_classes=classes, in_chans=channels, **options)
