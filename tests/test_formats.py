@@ -76,13 +76,13 @@ def test_avif_is_turned_upright(orientation):
         assert distance(read_image("a.avif").pixels, np.asarray(ImageOps.exif_transpose(image))) <= 3
 
 
-def test_videos_and_animations_are_named_with_the_remedy(network):
+def test_broken_videos_and_animations_are_named_with_the_remedy(network):
     save("src/good.png")
     write("src/clip.MP4", b"\0\0\0\x18ftypmp42")
     for name in "moving.gif", "moving.avif":
         save(f"src/{name}", save_all=True, append_images=[Image.fromarray(photo(seed=1))])
     errors = {Path(record["src"]).name: record.get("error") for record in records(translate("--json", status=1))}
-    assert "ffmpeg" in errors["clip.MP4"] and "animation" in errors["moving.gif"] == errors["moving.avif"]
+    assert "damaged" in errors["clip.MP4"] and "animation" in errors["moving.gif"] == errors["moving.avif"]
     translate("--exclude", "*.mp4", "--exclude", "moving.*")
     assert files("out") == ["good.png"]
 

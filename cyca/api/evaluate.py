@@ -10,13 +10,14 @@ from cyca.data.unlabelled import by_content
 from cyca.errors import UsageError
 from cyca.inference.black_boxes import kind_of_model
 from cyca.io.files import as_path
-from cyca.models.checkpoints.format import kind_of, load_generator
+from cyca.models.checkpoints.format import kind_of
 from cyca.models.checkpoints.spec import Hints, ModelSpec
 from cyca.runtime.distributed import Ranks
 from cyca.tasks import classification
 from cyca.tasks.serving import serving_of
 from cyca.teachers.estimating import estimate_accuracy, estimate_overlap
 from cyca.translation.evaluation import judge_generator
+from cyca.translation.opening import open_generator
 
 
 def evaluate(
@@ -36,6 +37,7 @@ def evaluate(
     precision: Precision = "auto",
     range: str | None = None,
     key: str | None = None,
+    values: str | None = None,
     device: str = "auto",
     **hints: Unpack[Hints],
 ) -> dict[str, Any]:
@@ -45,7 +47,7 @@ def evaluate(
     """
     part, model, ignored = parse_shard(shard), ModelSpec(ckpt, key, range, **hints), list(map(str, ignore))
     ranks = Ranks.join(model.device_for(device))
-    kind = kind_of(model.path, model.arch)
+    kind = "generator" if values else kind_of(model.path, model.arch)
     if (labeler or weights) and kind != "generator":
         raise UsageError(f"--labeler and --weights are for judging a generator, and {model.path} is none. Drop them.")
     if tgt is not None and kind != "generator":
@@ -60,17 +62,16 @@ def evaluate(
     if src is None:
         raise UsageError("Name the images with --src. For an estimate, --tgt does without labels.")
     layout = select(as_path(src), files_from, include, exclude, masks=masks, splits=("val", "test"))
-    if model.is_onnx or kind != "generator":
+    if kind != "generator":
         return serving_of(model, ranks.device, precision, windows).evaluate(layout, ignored, part, ranks)
-    refuse_unused("a generator", windows=windows, ignore=ignored, **hints)
+    refuse_unused("a generator", windows=windows, ignore=ignored, **model.hints)
     if tgt is None:
         raise UsageError(f"{model.path} is a generator. Name images in the wanted style with --tgt.")
     return judge_generator(
-        load_generator(model.path, key, None, range),
+        open_generator(model, ranks.device, precision, values=values),
         part.of(layout.samples),
         select(as_path(tgt), exclude=exclude, option="--tgt").samples,
         None if labeler is None else as_path(labeler),
         True if weights is None else as_path(weights),
         ranks,
-        precision,
     )

@@ -13,6 +13,7 @@ from cyca.data.tables import TABLE_SUFFIXES
 from cyca.errors import CycaError, UsageError
 from cyca.io.files import checkpoint_path, is_model_folder
 from cyca.io.images import decode, is_image, read_file
+from cyca.io.videos import is_video, require_library
 from cyca.runtime.progress import progress
 from cyca.runtime.threads import in_threads
 from cyca.tasks.base import task_of
@@ -94,6 +95,8 @@ def _describe_data(path: Path, masks: PathLike | None) -> dict[str, Any]:
 def _check(sample: Sample) -> dict[str, str] | str:
     """Facts about an image, or what is wrong with it."""
     try:
+        if is_video(sample.path):
+            return _check_video(sample.path)
         image = decode(read_file(sample.path))
     except CycaError as error:
         return str(error)
@@ -101,3 +104,13 @@ def _check(sample: Sample) -> dict[str, str] | str:
     mode = f"{8 * image.pixels.itemsize}-bit {'grey' if channels == 1 else 'colour'}"
     mode += " with alpha" * (image.alpha is not None)
     return {"formats": image.format, "modes": mode, "sizes": f"{width}x{height}"}
+
+
+def _check_video(path: str) -> dict[str, str]:
+    require_library()
+    from cyca.io.videos.reading import Video
+
+    with Video(path) as video:
+        height, width, _ = video.pixels(video.first).shape
+        mode = f"{video.first.format.components[0].bits}-bit video"
+        return {"formats": video.stream.cctx.codec.canonical_name, "modes": mode, "sizes": f"{width}x{height}"}

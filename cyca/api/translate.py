@@ -4,7 +4,7 @@ import functools
 import json
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 
 from cyca.config.options import (
@@ -17,7 +17,8 @@ from cyca.config.options import (
     parse_shard,
 )
 from cyca.config.registry import FORMAT_OF_SUFFIX, FORMATS
-from cyca.data.layout import Layout, Sample
+from cyca.data.labels import natural_key
+from cyca.data.layout import Layout, Sample, folder_of
 from cyca.data.selection import FilesFrom, select
 from cyca.data.tables import TABLE_SUFFIXES
 from cyca.errors import UsageError
@@ -26,11 +27,13 @@ from cyca.inference.folders import (
     Job,
     OnRecord,
     Publish,
+    Record,
     Summary,
     check_output_folder,
     log_summary,
     write_folder,
 )
+from cyca.inference.pipeline import attempt, stream
 from cyca.inference.precision import float_type
 from cyca.io.files import (
     as_path,
@@ -42,10 +45,11 @@ from cyca.io.images import (
     suffix_of,
 )
 from cyca.io.journal import OutputFolder
-from cyca.models.checkpoints.format import GeneratorCheckpoint, load_generator
+from cyca.io.videos import CONTAINERS, is_video, require_library, written_name
+from cyca.models.checkpoints.spec import ModelSpec
 from cyca.runtime.distributed import Ranks
-from cyca.translation.processor import Example, Translating, through_pipe
-from cyca.translation.runtime.translator import Translator
+from cyca.translation.opening import AnyTranslator, open_generator
+from cyca.translation.processor import Example, InSequence, Translating, through_pipe
 
 log = logging.getLogger(__name__)
 
@@ -62,42 +66,44 @@ def translate(
     exclude: Sequence[str] = (),
     shard: str | None = None,
     format: str | None = None,
+    sequence: bool = False,
     precision: Precision = "auto",
     tile: int | None = None,
     range: str | None = None,
     key: str | None = None,
     batch_norm: BatchNormStatistics | None = None,
+    values: str | None = None,
+    trust: bool | None = None,
     device: str = "auto",
     overwrite: bool = False,
     on_record: OnRecord = lambda record: None,
 ) -> Summary:
-    """Translate a folder, a list or one image. The arguments are the command's options.
+    """Translate a folder, a list, one image or one video. The arguments are the command's options.
 
     `on_record` is called for each image, in order, with what `--json` prints. An image that fails does not raise: it
     is listed in the summary's `failed`.
     """
     if ckpt is None:
         raise UsageError("Name the generator with --ckpt.")
-    part, kind, ranks, ckpt = parse_shard(shard), parse_format(format), Ranks.join(device), as_path(ckpt)
-    _check_options(tile, precision, ranks)
+    part, kind, spec = parse_shard(shard), parse_format(format), ModelSpec(ckpt, key, range, trust=trust)
+    ranks, ckpt = Ranks.join(spec.device_for(device)), spec.path
+    _check_options(tile, precision, ranks, sequence and (part.total > 1 or ranks.count > 1))
     source = None if src is None else as_path(src)
     target, to_folder, kind = _destination(source, out, kind)
-    checkpoint = _generator(ckpt, key, batch_norm, range)
+    translator_for, intensities, stated = open_generator(spec, ranks.device, precision, tile, batch_norm, values)
 
     def processor(example: Example, publish: Publish, images: int = 1) -> Translating:
-        translator = Translator(checkpoint.network, ranks.device, precision, tile, example, images)
-        return Translating(translator, checkpoint, kind, publish, example)
+        processing = InSequence if sequence else Translating
+        return processing(translator_for(example, images), intensities, kind, publish, example)
 
     if STANDARD_STREAM in (str(source), str(target)):
         assert source is not None
-        ranks.refuse_sharing("An image in a pipe")
-        if labeler is not None:
-            raise UsageError("--labeler compares files. Name them with --src and --out, or drop it.")
+        _check_pipe(source, labeler, ranks)
         return through_pipe(source, target, processor, overwrite, on_record)
 
     layout = select(source, files_from, include, exclude, without=target if to_folder else None, masks=masks)
-    settings = [digest_of_file(ckpt), checkpoint.card.model_dump(mode="json"), key, kind, precision, tile]
-    jobs = _jobs(layout, settings, lambda sample: _renamed(sample.relative, kind) if to_folder else target.name)
+    settings = [digest_of_file(ckpt), stated, key, kind, precision, tile]
+    jobs = _jobs(layout, settings, sequence, lambda one: _renamed(one.relative, kind) if to_folder else target.name)
     inputs = [str(ckpt), str(source), *layout.paths]
     outputs = OutputFolder(target, inputs) if to_folder else OutputFolder(target.parent, inputs, run_folder(target))
     tables = dict(_tables_for(layout, kind))
@@ -106,7 +112,7 @@ def translate(
     if labeler is not None:
         from cyca.translation.evaluation import with_labels_kept  # it brings in all of the tasks
 
-        on_record = with_labels_kept(on_record, as_path(labeler), layout, checkpoint, ranks.device)
+        on_record = with_labels_kept(on_record, as_path(labeler), layout, intensities, ranks.device)
     summary = write_folder(
         layout,
         jobs,
@@ -116,32 +122,52 @@ def translate(
         Batching(part, ranks, overwrite, on_record),
         carried,
         list(tables.items()),
+        functools.partial(_images_then_videos, translator_for, outputs.side),
     )
     summary.out = target
-    log_summary(summary)
+    log_summary(summary, "file" if any(is_video(job.sample.path) for job in jobs) else "image")
     return summary
 
 
-def _check_options(tile: int | None, precision: Precision, ranks: Ranks) -> None:
+def _check_options(tile: int | None, precision: Precision, ranks: Ranks, splits_sequence: bool) -> None:
+    if splits_sequence:
+        raise UsageError("--sequence takes frames in order, in one process. Give each run its folders with --include.")
     if tile is not None and tile < MIN_TILE:
         raise UsageError(f"--tile: {tile} is too small. Use {MIN_TILE} or more.")
     if precision != "auto":
         float_type(precision, ranks.device)
 
 
-def _generator(
-    ckpt: Path, key: str | None, batch_norm: BatchNormStatistics | None, range: str | None
-) -> GeneratorCheckpoint:
-    checkpoint = load_generator(ckpt, key, batch_norm, range)
-    card = checkpoint.card
-    if card.architecture.norm == "batch" and batch_norm is None and card.recipe.get("name") == "imported":
-        log.info("Using stored batch-norm statistics. For pix2pix's test.py results, add --batch-norm image.")
-    return checkpoint
+def _check_pipe(source: Path, labeler: PathLike | None, ranks: Ranks) -> None:
+    ranks.refuse_sharing("An image in a pipe")
+    if is_video(str(source)):
+        raise UsageError("--out -: a video cannot go through a pipe. Name a file.")
+    if labeler is not None:
+        raise UsageError("--labeler compares files. Name them with --src and --out, or drop it.")
 
 
-def _jobs(layout: Layout, settings: object, target_of: Callable[[Sample], str]) -> list[Job]:
-    fingerprint = digest_of_bytes(json.dumps(settings).encode())
-    return [Job(sample, target_of(sample), fingerprint) for sample in layout.distinct]
+def _jobs(layout: Layout, settings: list, sequence: bool, target_of: Callable[[Sample], str]) -> list[Job]:
+    """Videos come last."""
+    fingerprint, samples = digest_of_bytes(json.dumps(settings + ["sequence"] * sequence).encode()), layout.distinct
+    if sequence:
+        samples.sort(key=lambda sample: (folder_of(sample.relative), natural_key(sample.relative.lower())))
+    samples.sort(key=lambda sample: is_video(sample.path))
+    return [Job(sample, target_of(sample), fingerprint) for sample in samples]
+
+
+def _images_then_videos(
+    translator_for: Callable[..., AnyTranslator], side: Path, jobs: list[Job], processor: Translating
+) -> Generator[tuple[Job, object]]:
+    def translated(job: Job) -> Record:
+        require_library()
+        from cyca.translation.videos import translate_video
+
+        return translate_video(job, translator_for, side, processor.publish)
+
+    images = [job for job in jobs if not is_video(job.sample.path)]
+    yield from stream(images, processor)
+    for job in jobs[len(images) :]:
+        yield job, attempt(translated, job)
 
 
 def _destination(source: Path | None, out: PathLike | None, kind: str | None) -> tuple[Path, bool, str | None]:
@@ -152,6 +178,10 @@ def _destination(source: Path | None, out: PathLike | None, kind: str | None) ->
     named = None if target.is_dir() else FORMAT_OF_SUFFIX.get(target.suffix.lower())
     if one_image and (out is None or str(target) == STANDARD_STREAM):
         return target, False, kind
+    if one_image and not target.is_dir() and (named or is_video(target.name)):
+        _check_kinds(source, target)
+    if one_image and is_video(target.name) and not target.is_dir():
+        return target, False, kind
     if one_image and named:
         if kind not in (None, named):
             raise UsageError(f"--format {kind} does not go with --out {target}. Drop one of them.")
@@ -160,6 +190,13 @@ def _destination(source: Path | None, out: PathLike | None, kind: str | None) ->
         raise UsageError("A pipe carries one image. Use --src - or an image file, with --out - or a name like out.png.")
     check_output_folder(target, source)
     return target, True, kind
+
+
+def _check_kinds(source: Path | None, target: Path) -> None:
+    if is_video(str(source)) and target.suffix.lower() not in CONTAINERS:
+        raise UsageError(f"--out: a video cannot be written as {target.name}. Name a folder, or an .mp4 or .mkv file.")
+    if is_video(target.name) and not is_video(str(source)):
+        raise UsageError(f"--out: {target.name} is a video's name, and --src is an image. Name an image file.")
 
 
 def _default_out(source: Path | None, one_image: bool, kind: str | None) -> Path:
@@ -173,6 +210,8 @@ def _default_out(source: Path | None, one_image: bool, kind: str | None) -> Path
 
 
 def _renamed(relative: str, kind: str | None) -> str:
+    if is_video(relative):
+        return written_name(relative)
     if kind is None or suffix_of(relative) in FORMATS[kind].suffixes:
         return relative
     return (os.path.splitext(relative)[0] if suffix_of(relative) in FORMAT_OF_SUFFIX else relative) + FORMATS[

@@ -14,6 +14,7 @@ from cyca.cli.shell import (
     print_json,
     print_line,
     selection_options,
+    values_option,
     windows_option,
 )
 
@@ -30,6 +31,7 @@ from cyca.cli.shell import (
 )
 @click.option("--labeler", metavar="FILE", help="For a generator: a model whose predictions should survive.")
 @click.option("--weights", metavar="FILE", help="For a generator: ResNet-18's weights, in place of a download.")
+@values_option
 @ignore_option
 @windows_option
 @selection_options

@@ -18,6 +18,7 @@ from cyca.cli.shell import (
     record_printer,
     selection_options,
     trust_option,
+    values_option,
     windows_option,
 )
 from cyca.config.options import ExportFormat, MaskValues
@@ -25,10 +26,13 @@ from cyca.config.registry import FORMATS
 
 
 @click.command()
-@click.option("--src", metavar="PATH|-", help="A folder, a list or CSV, one image, or - for standard input.")
-@click.option("--ckpt", metavar="FILE", required=True, help="A cyca, CycleGAN, pix2pix or CUT generator.")
+@click.option("--src", metavar="PATH|-", help="A folder, a list or CSV, an image, a video, or - for standard input.")
+@click.option(
+    "--ckpt", metavar="FILE", required=True, help="A cyca, CycleGAN, pix2pix or CUT generator, or any as ONNX."
+)
 @click.option("--out", metavar="PATH|-", help="Where to write.  [default: <src>-translated]")
 @click.option("--format", metavar="NAME", help=f"{', '.join(FORMATS)}.  [default: each input's]")
+@click.option("--sequence", is_flag=True, help="Each folder holds a video's frames. Keep them from flickering.")
 @click.option(
     "--tile", type=int, metavar="PIXELS", help="Work on about PIXELS x PIXELS at a time.  [default: as needed]"
 )
@@ -37,9 +41,11 @@ from cyca.config.registry import FORMATS
 )
 @selection_options
 @generator_options
+@values_option
+@trust_option
 @common
 def translate(as_json: bool, **arguments: Any) -> bool:
-    """Translate images with a generator.
+    """Translate images and videos with a generator.
 
     Each output has its input's relative path, format and size. Masks and annotations are carried over. Run the same
     command again to continue after an interruption.

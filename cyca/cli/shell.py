@@ -155,6 +155,11 @@ range_option = click.option(
 trust_option = click.option(
     "--trust", is_flag=True, default=None, help="Load a torch.export or TorchScript file, which can run any code."
 )
+values_option = click.option(
+    "--values",
+    type=click.Choice(["-1:1", "0:1", "0:255"]),
+    help="What an ONNX or torch.export generator takes and gives.  [default: by a trial]",
+)
 network_options = options(range_option, key_option)
 # What someone else's model does not say of itself. With labelled images, cyca works these out.
 hint_options = options(

@@ -67,10 +67,12 @@ def original_of(sample: Sample) -> str:
 
 
 def natural_order(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=natural_key)
+
+
+def natural_key(name: str) -> list[str]:
     """With 2 before 10."""
-    return sorted(
-        names, key=lambda name: [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
-    )
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
 def folded(name: str) -> str:

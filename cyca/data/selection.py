@@ -15,8 +15,11 @@ from cyca.data.layout import Layout, Sample, from_paths, matches
 from cyca.errors import CycaError, UsageError
 from cyca.io.files import as_path
 from cyca.io.images import is_image
+from cyca.io.videos import is_video, require_library
+from cyca.runtime.progress import progress
 
 log = logging.getLogger(__name__)
+MOST_FRAMES = 1000  # from all of a target's videos together, but for one from each
 FilesFrom = PathLike | Iterable[PathLike]
 
 
@@ -48,7 +51,28 @@ def select(
     _refuse_doubts(layout, option, needs_labels=bool(splits) and option == "--src")
     source, named = (src, option) if src else ("the list", "--files-from")
     log.info("%s: %s", named, in_one_line(layout, str(source), split, with_labels=option != "--tgt"))
-    return layout
+    return _with_frames(layout) if option == "--tgt" else layout
+
+
+def _with_frames(layout: Layout) -> Layout:
+    """In place of its videos."""
+    if not (videos := [sample for sample in layout.samples if is_video(sample.path)]):
+        return layout
+    samples = [sample for sample in layout.samples if not is_video(sample.path)]
+    require_library()
+    from cyca.io.videos.stills import Spool, stills
+
+    spool, others = Spool(), len(samples)
+    with progress("Taking frames from videos", len(videos)) as advance:
+        for done, video in enumerate(videos, 1):
+            try:
+                found = stills(video.path, max(MOST_FRAMES // len(videos), 1), spool)
+                samples += [Sample(one, video.relative + one.removeprefix(video.path)) for one in found]
+            except CycaError as error:
+                raise CycaError(f"--tgt: {video.path}: {error}") from None
+            advance(done)
+    log.info("--tgt: took %d frames from its videos.", len(samples) - others)
+    return replace(layout, samples=samples)
 
 
 def narrowed(

@@ -5,9 +5,10 @@ import errno
 import functools
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from cyca.config.options import Shard
 from cyca.data.layout import Layout, Sample
@@ -18,14 +19,14 @@ from cyca.inference.folder_jobs import Record as Record
 from cyca.inference.leftovers import Leftovers
 from cyca.inference.pipeline import Processor, stream
 from cyca.io.files import digest_of_bytes, digest_of_file
-from cyca.io.journal import SIDE_FOLDER, Origin, OutputFolder
+from cyca.io.journal import SIDE_FOLDER, Content, Origin, OutputFolder
 from cyca.runtime.distributed import Ranks
 from cyca.runtime.progress import progress
 
 log = logging.getLogger(__name__)
 
 OnRecord = Callable[[Record], None]
-Publish = Callable[[Job, str, bytes | Path], None]
+Publish = Callable[[Job, str, Content], None]
 
 
 @dataclass
@@ -86,8 +87,12 @@ def write_folder(
     batching: Batching,
     carried: Sequence[Sample] = (),
     made: Sequence[tuple[Sample, bytes]] = (),
+    run: Callable[[list[Job], Any], Generator] = stream,
 ) -> Summary:
-    """Do a shard's unfinished jobs, copy the `carried` files, and write the `made` ones beside them."""
+    """Do a shard's unfinished jobs, copy the `carried` files, and write the `made` ones beside them.
+
+    `run` takes those jobs through the processor.
+    """
     start, summary, on_record, overwrite = (
         time.monotonic(),
         Summary(outputs.root),
@@ -108,7 +113,7 @@ def write_folder(
         _carry_over(extras, publish, summary, on_record)
         pending = [job for job in jobs if job.is_pending]
         outcomes: Iterator = (
-            stack.enter_context(contextlib.closing(stream(pending, processor_for(publish)))) if pending else iter(())
+            stack.enter_context(contextlib.closing(run(pending, processor_for(publish)))) if pending else iter(())
         )
         advance = stack.enter_context(progress(label, len(jobs), finished := len(jobs) - len(pending)))
         for job in jobs:
@@ -170,9 +175,7 @@ def _carry_over(extras: Sequence[Job], publish: Publish, summary: Summary, on_re
             summary.fail(job.sample.path, job.problem, on_record)
 
 
-def _publish(
-    write: Callable[..., None] | None, outputs: OutputFolder, job: Job, digest: str, content: bytes | Path
-) -> None:
+def _publish(write: Callable[..., None] | None, outputs: OutputFolder, job: Job, digest: str, content: Content) -> None:
     assert write is not None
     try:
         write(job.target, Origin(job.settings, job.stamp, digest, job.facts, job.source), content)
@@ -183,12 +186,12 @@ def _publish(
         raise CycaError(f"cannot write {path}: {error.strerror}.") from None
 
 
-def log_summary(summary: Summary) -> None:
+def log_summary(summary: Summary, noun: str = "image") -> None:
     if not (summary.written or summary.failed or summary.carried_over or summary.removed):
         log.info("Nothing to do: %s is up to date.", summary.out)
         return
     parts = [
-        f"{summary.written} image{'s' * (summary.written != 1)} written to {summary.out} in {summary.seconds:.1f} s"
+        f"{summary.written} {noun}{'s' * (summary.written != 1)} written to {summary.out} in {summary.seconds:.1f} s"
     ]
     counts = {
         "already done": summary.already_done,

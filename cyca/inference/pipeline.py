@@ -95,10 +95,10 @@ def _run(window: list[tuple[Any, Any]], stages: Processor) -> list[tuple[Any, An
 
 def _alone(job: Any, stages: Processor) -> Any:
     memory.release()
-    return _finish(_run([(job, _attempt(stages.load, job))], stages), stages)[0][1]
+    return _finish(_run([(job, attempt(stages.load, job))], stages), stages)[0][1]
 
 
-def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except CycaError as error:
@@ -123,7 +123,7 @@ def _load_ahead[Job](
     jobs: Iterator[Job], stages: Processor, pool: Workers, workers: int, in_flight: int
 ) -> Iterator[tuple[Job, Any]]:
     def load(some: list[Job]) -> list[tuple[Job, Any]]:
-        return [(job, _attempt(stages.load, job)) for job in some]
+        return [(job, attempt(stages.load, job)) for job in some]
 
     loading: deque[Future] = deque()
     depth, largest = 2, 0
@@ -161,7 +161,7 @@ def _run_window(window: Sequence[Loaded | CycaError], stages: Processor) -> list
         first = results[indices[0]]
         for start in range(0, len(indices), size := stages.batch_size(first.pixels.shape, first.variant)):
             batch = indices[start : start + size]
-            fetch = _attempt(_launch, [results[index] for index in batch], stages)
+            fetch = attempt(_launch, [results[index] for index in batch], stages)
             for row, index in enumerate(batch):
                 results[index] = fetch if isinstance(fetch, CycaError) else functools.partial(fetch, row)
     return results
@@ -189,6 +189,6 @@ def _launch(batch: list[Loaded], stages: Processor) -> Callable[[int], np.ndarra
 
 def _finish[Job](work: Sequence[tuple[Job, Any, Any]], stages: Processor) -> list[tuple[Job, Any]]:
     return [
-        (job, fetch if isinstance(fetch, CycaError) else _attempt(stages.finish, job, context, fetch()))
+        (job, fetch if isinstance(fetch, CycaError) else attempt(stages.finish, job, context, fetch()))
         for job, context, fetch in work
     ]

@@ -9,15 +9,17 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import ModuleType
+from typing import Self
 
 import numpy as np
 
 from cyca.config.options import MAX_FILE_BYTES, STANDARD_STREAM, PathLike
 from cyca.config.registry import FORMAT_OF_SUFFIX, FORMATS
 from cyca.errors import CycaError, explain, is_out_of_memory
+from cyca.io import videos
 from cyca.io.formats import common
 from cyca.io.formats.image import Image as Image
 from cyca.io.formats.image import rescaled, unreadable
@@ -30,7 +32,7 @@ _UNSUPPORTED = {
     "camera raw": ".dng .cr2 .cr3 .nef .arw .raf .orf .rw2",
     "scientific image": ".nrrd .mha .mhd .fits .czi .nd2 .lif .svs .ndpi .hdr .pfm",
     "graphics": ".psd .tga .dds .pcx .pam .qoi",
-    "video": ".mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .wmv .flv .mts .m2ts .3gp .ogv .mxf .h264 .y4m",
+    "video": " ".join(videos.SUFFIXES),
 }
 _UNSUPPORTED_SUFFIXES = {suffix: name for name, suffixes in _UNSUPPORTED.items() for suffix in suffixes.split()}
 _CONVERT = "Convert it to PNG or TIFF"
@@ -88,9 +90,24 @@ def is_image(path: str) -> bool:
     return head[128:] == b"DICM" or _format_of(head) not in (None, *_BY_CHANCE)
 
 
+class HeldFile(str):
+    """The name of a file that is in no folder, such as a video's frame."""
+
+    read: Callable[[], bytes]
+
+    def __new__(cls, name: str, read: Callable[[], bytes]) -> Self:
+        file = super().__new__(cls, name)
+        file.read = read
+        return file
+
+
 def read_file(path: PathLike) -> bytes:
+    if isinstance(path, HeldFile):
+        return path.read()
     if kind := _UNSUPPORTED_SUFFIXES.get(suffix_of(os.fspath(path))):
-        raise unreadable(f"cyca does not read {kind} files", _TO_FRAMES if kind == "video" else _CONVERT)
+        if kind == "video":
+            raise unreadable("only `translate` and the --tgt of a command take videos", _TO_FRAMES)
+        raise unreadable(f"cyca does not read {kind} files", _CONVERT)
     try:
         if not os.path.isfile(path):
             raise CycaError("the link's target is missing." if os.path.islink(path) else "there is no such file.")

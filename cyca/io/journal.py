@@ -23,6 +23,7 @@ from cyca.errors import CycaError
 from cyca.io.files import digest_of_bytes, digest_of_file, locked, take_lock, writing_to
 
 SIDE_FOLDER = ".cyca"
+type Content = bytes | Path | Callable[[str], object]  # itself, a file to copy, or what writes it to a path
 
 
 class Source(NamedTuple):
@@ -179,17 +180,15 @@ class OutputFolder:
         return (status.st_dev, status.st_ino) in self._input_identities
 
     @contextlib.contextmanager
-    def writing(
-        self, claims: Collection[str], settings: str = ""
-    ) -> Iterator[Callable[[str, Origin, bytes | Path], None]]:
-        """Yield a thread-safe function that publishes bytes, or a copy of a file, under a relative path.
+    def writing(self, claims: Collection[str], settings: str = "") -> Iterator[Callable[[str, Origin, Content], None]]:
+        """Yield a thread-safe function that publishes content under a relative path.
 
         No other live run may have claimed any of the same paths, or have stated other `settings`.
         """
         run = secrets.token_hex(6)
         scratch, turn = self.side / f"partial-{run}", threading.Lock()
 
-        def publish(relative: str, origin: Origin, content: bytes | Path) -> None:
+        def publish(relative: str, origin: Origin, content: Content) -> None:
             temporary, path = f"{scratch}/{threading.get_ident()}", self.path(relative)
             digest = _put(content, temporary)
             entry = Entry(relative, *origin[:3], _output_stamp(os.stat(temporary)), digest, origin.facts)
@@ -242,10 +241,10 @@ class OutputFolder:
                 continue
 
 
-def _put(content: bytes | Path, path: str) -> str:
+def _put(content: Content, path: str) -> str:
     """Returns the digest of what was written."""
-    if isinstance(content, Path):
-        shutil.copyfile(content, path)
+    if not isinstance(content, bytes | bytearray):
+        (functools.partial(shutil.copyfile, content) if isinstance(content, Path) else content)(path)
         return digest_of_file(path)
     with open(path, "wb") as file:
         file.write(content)

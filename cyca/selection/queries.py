@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cyca.io.files import write_whole
+from cyca.io.images import HeldFile
 from cyca.selection.estimate import Reference
 
 QUERIES = 50
@@ -36,9 +37,18 @@ def write_queries(folder: Path, paths: Sequence[str]) -> Path:
     """A table with an empty column for the labels. One that somebody has begun to fill in is left alone."""
     names = (folder / f"to-label{f'-{number}' * (number > 1)}.csv" for number in itertools.count(1))
     file = next(name for name in names if not name.exists() or _is_blank(name))
+    paths = [_saved(path, folder / "frames" / str(row)) for row, path in enumerate(paths, 1)]
     csv.writer(text := io.StringIO()).writerows([("path", "label"), *((os.path.abspath(path), "") for path in paths)])
     write_whole(file, text.getvalue().encode("utf-8-sig", "surrogateescape"))
     return file
+
+
+def _saved(path: str, start: Path) -> str:
+    """A video's frame becomes a file, so that it can be looked at."""
+    if not isinstance(path, HeldFile):
+        return path
+    write_whole(Path(name := f"{start}-{os.path.basename(path)}"), path.read())
+    return name
 
 
 def _is_blank(file: Path) -> bool:

@@ -17,12 +17,13 @@ from cyca.errors import CycaError, is_out_of_memory
 from cyca.inference.folders import OnRecord, Record, Summary
 from cyca.io.images import check_levels, read_image
 from cyca.io.pixels import FULL_RANGE, Range, from_signed, to_signed
-from cyca.models.checkpoints.format import GeneratorCheckpoint
+from cyca.io.videos import is_video
+from cyca.models.checkpoints.format import Intensities
 from cyca.runtime.distributed import Ranks
 from cyca.runtime.progress import progress
 from cyca.runtime.threads import in_threads
 from cyca.tasks.serving import labeler_at
-from cyca.translation.runtime.translator import Translator
+from cyca.translation.opening import OpenedGenerator
 
 log = logging.getLogger(__name__)
 MOST_JUDGED = 500
@@ -42,13 +43,13 @@ class LabelCheck:
 
 
 def with_labels_kept(
-    on_record: OnRecord, labeler: Path, layout: Layout, checkpoint: GeneratorCheckpoint, device: torch.device
+    on_record: OnRecord, labeler: Path, layout: Layout, ranges: Intensities, device: torch.device
 ) -> OnRecord:
     """Judged on the files themselves, so that outputs of an earlier run get their figure too."""
-    check, ranges = LabelCheck(labeler, layout.samples, device), checkpoint.card.preprocessing
+    check = LabelCheck(labeler, layout.samples, device)
 
     def extended(record: Record) -> None:
-        if "out" in record:
+        if "out" in record and not is_video(str(record["out"])):
             try:
                 before, after = (read_image(str(record[name])).pixels for name in ("src", "out"))
                 record["labels_kept"] = check(before, relevelled(after, ranges.output_range, ranges.input_range))
@@ -70,28 +71,28 @@ def relevelled(pixels: np.ndarray, levels: Range | None, wanted: Range | None) -
 
 
 def judge_generator(
-    checkpoint: GeneratorCheckpoint,
+    generator: OpenedGenerator,
     sources: Sequence[Sample],
     targets: Sequence[Sample],
     labeler: Path | None,
     weights: bool | Path,
     ranks: Ranks,
-    precision: str,
 ) -> dict[str, Any]:
     from cyca.translation.checks import structure_kept
     from cyca.translation.style_distance import Styles
 
     sources, targets = (samples[:: max(-(-len(samples) // MOST_JUDGED), 1)] for samples in (sources, targets))
     (size, levels), (target_size, target_levels) = survey(sources), survey(targets)
-    intensities, failures, device = checkpoint.card.preprocessing, Summary(None), ranks.device
-    styles, translator = (
-        Styles(min(*size, *target_size), weights, device),
-        Translator(checkpoint.network, device, precision, images=len(sources) + len(targets)),
-    )
+    intensities, failures, device = generator.intensities, Summary(None), ranks.device
+    looks = {"style": Styles(min(*size, *target_size), weights, device)} | _inception(weights, device)
+    translator = generator.translator(images=len(sources) + len(targets))
     check = None if labeler is None else LabelCheck(labeler, sources, device)
     levels = intensities.input_range or levels
     samples = [*targets, *sources]
     own = ranks.part_of(Shard(0, 1), [sample.relative for sample in samples]).of(range(len(samples)))
+
+    def seen(when: str, x: Tensor) -> dict[str, Tensor]:
+        return {f"{name} {when}": look(x) for name, look in looks.items()}
 
     def figures_of(pixels: np.ndarray) -> dict[str, Any]:
         if deep := pixels.dtype == np.uint16:
@@ -101,7 +102,7 @@ def judge_generator(
         before, after = _unit(pixels, levels), _unit(made, levels)
         kept = {} if check is None else {"labels_kept": check(pixels, made)}
         structure = structure_kept(2 * before - 1, 2 * after - 1).item()
-        return kept | {"before": styles(before), "after": styles(after), "structure_kept": structure}
+        return kept | seen("before", before) | seen("after", after) | {"structure_kept": structure}
 
     judged: dict[int, dict[str, Any]] = {}
     with progress("Judging", len(own)) as advance:
@@ -110,11 +111,22 @@ def judge_generator(
             if isinstance(pixels, CycaError):
                 failures.fail(samples[index].path, pixels, lambda record: None)
             elif index < len(targets):
-                judged[index] = {"target": styles(_unit(pixels, intensities.output_range or target_levels))}
+                judged[index] = seen("target", _unit(pixels, intensities.output_range or target_levels))
             else:
                 judged[index] = figures_of(pixels)
     judged, failures = dict(ChainMap(*ranks.gather(judged))), failures.merged(ranks)
     return _scores(judged) | {"failed": len(failures.failed)} if ranks.is_main else {}
+
+
+def _inception(weights: bool | Path, device: torch.device) -> dict[str, Any]:
+    """Whoever brings --weights has no connection."""
+    from cyca.translation.inception import NETWORK, Inception
+
+    try:
+        return {} if isinstance(weights, Path) else {"inception": Inception(device)}
+    except CycaError:
+        log.warning("There is no fid or kid, since timm/%s cannot be downloaded from Hugging Face.", NETWORK)
+        return {}
 
 
 def _read(sample: Sample) -> np.ndarray | CycaError:
@@ -125,21 +137,25 @@ def _read(sample: Sample) -> np.ndarray | CycaError:
 
 
 def _scores(judged: dict[int, dict[str, Any]]) -> dict[str, Any]:
+    from cyca.translation.inception import NETWORK, distances
     from cyca.translation.style_distance import kernel_distance
 
     found: dict[str, list[Any]] = defaultdict(list)
     for index in sorted(judged):
         for name, value in judged[index].items():
             found[name].append(value)
-    if min(len(found["before"]), len(found["target"])) < 2:
+    if min(len(found["style before"]), len(found["style target"])) < 2:
         raise CycaError("--src and --tgt each need two or more readable images, since a style is that of a set.")
+    styles, features = (
+        [torch.cat(rows) for when in ("before", "after", "target") if (rows := found[f"{name} {when}"])]
+        for name in ("style", "inception")
+    )
     return {
-        **{
-            f"style_{when}": kernel_distance(torch.cat(found[when]), torch.cat(found["target"]))
-            for when in ("before", "after")
-        },
+        **(distances(*features) | {"fid_network": f"timm/{NETWORK}"} if features else {}),
+        "style_before": kernel_distance(styles[0], styles[2]),
+        "style_after": kernel_distance(styles[1], styles[2]),
         **{name: float(np.mean(found[name])) if found[name] else None for name in ("structure_kept", "labels_kept")},
-        "images": len(found["before"]),
+        "images": len(styles[0]),
     }
 
 

@@ -7,21 +7,23 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cyca.config.options import STANDARD_STREAM
-from cyca.data.layout import Sample
+from cyca.data.layout import Sample, folder_of
 from cyca.errors import CycaError, UsageError
 from cyca.inference.folders import Job, OnRecord, Publish, Record, Summary
 from cyca.inference.pipeline import Loaded, stream
 from cyca.inference.precision import thumbnail
 from cyca.io.files import check_replaceable, digest_of_bytes, write_whole
 from cyca.io.images import Image, check_levels, decode, encode, losses_in, read_file, read_image, read_input
-from cyca.models.checkpoints.format import GeneratorCheckpoint
-from cyca.translation.runtime.translator import Translator
+from cyca.models.checkpoints.format import Intensities
+from cyca.translation.opening import AnyTranslator
+from cyca.translation.steadying import Steadied
 
 log = logging.getLogger(__name__)
 
@@ -52,14 +54,14 @@ class Example:
 class Translating:
     def __init__(
         self,
-        translator: Translator,
-        checkpoint: GeneratorCheckpoint,
+        translator: AnyTranslator,
+        intensities: Intensities,
         kind: str | None,
         publish: Publish,
         example: Example,
     ) -> None:
         self.translator, self.device, self.kind, self.publish = translator, translator.device, kind, publish
-        self.intensities, self.example = checkpoint.card.preprocessing, example
+        self.intensities, self.example = intensities, example
         self.read: Callable[[str], bytes] = read_file
 
     def load(self, job: Job) -> Loaded[tuple[Image, str]]:
@@ -74,8 +76,10 @@ class Translating:
         return self.translator.batch_size(shape[0], shape[1], self.translator.choose(variant))
 
     def run(self, pixels: Tensor, variant: tuple[str, ...], contexts: object) -> Tensor:
-        levels = (self.intensities.input_range, self.intensities.output_range) if pixels.dtype == torch.uint16 else ()
-        return self.translator(pixels, self.translator.choose(variant), *levels)
+        return self.translator(pixels, self.translator.choose(variant), *self._levels(pixels))
+
+    def _levels(self, pixels: Tensor) -> tuple[Any, ...]:
+        return (self.intensities.input_range, self.intensities.output_range) if pixels.dtype == torch.uint16 else ()
 
     def finish(self, job: Job, context: tuple[Image, str], result: np.ndarray) -> Record:
         image, digest = context
@@ -86,6 +90,30 @@ class Translating:
             )
         self.publish(job, digest, encode(replace(image, pixels=result), kind))
         return {}
+
+
+class InSequence(Translating):
+    """Each folder holds the frames of one video. They go through the network singly and in order."""
+
+    @functools.cached_property
+    def _steadied(self) -> Steadied:
+        return Steadied(self.translator)
+
+    _folder: str | None = None
+
+    def load(self, job: Job) -> Loaded:
+        loaded = super().load(job)
+        return replace(loaded, variant=(job.sample.path, folder_of(job.sample.relative), loaded.variant))
+
+    def batch_size(self, shape: tuple[int, ...], variant: Any) -> int:
+        return 1
+
+    def run(self, pixels: Tensor, variant: Any, contexts: object) -> Tensor:
+        _, folder, allowed = variant
+        if folder != self._folder:
+            self._steadied.forget()
+        self._folder = folder
+        return self._steadied(pixels, self.translator.choose(allowed), *self._levels(pixels))
 
 
 def through_pipe(

@@ -61,7 +61,7 @@ def _choose_prefix(tensors: Tensors, path: Path, key: str | None) -> str:
 def _refusal(path: Path, tensors: Tensors, reason: str) -> CycaError:
     return CycaError(
         f"{path} is not a generator that cyca knows. It has {describe(tensors)}{f' ({reason})' if reason else ''}. "
-        "Use a cyca, CycleGAN, pix2pix or CUT generator."
+        "Use a cyca, CycleGAN, pix2pix or CUT generator, or export yours to ONNX."
     )
 
 

@@ -5,7 +5,7 @@ frame, if those are too. A much larger or longer one is taken for a mosaic at th
 overlapping windows that are blended.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -74,6 +74,11 @@ def _stride(side: int) -> int:
 def size_of_windows(size: Size, counts: tuple[Any, Any]) -> tuple[Any, Any]:
     height, width = (side + (count - 1) * _stride(side) for side, count in zip(size, counts, strict=True))
     return height, width
+
+
+def counts_to_cover(image: Sequence[int], size: Size) -> tuple[int, int]:
+    rows, columns = (1 + max(-((side - whole) // _stride(side)), 0) for whole, side in zip(image, size, strict=True))
+    return rows, columns
 
 
 def _fitted(pixels: Tensor, preprocessing: Preprocessing, counts: tuple[Any, Any]) -> Tensor:

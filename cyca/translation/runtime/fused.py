@@ -18,7 +18,23 @@ from cyca.translation.runtime.features import Features, Sum, doubling
 from cyca.translation.runtime.routes import Route
 
 
+class RunningNorms:
+    """Each norm's scale and shift, as a moving average over frames."""
+
+    def __init__(self) -> None:
+        self.share = 1.0  # of the next frame
+        self._affines: dict[Layer, Tensor] = {}
+
+    def blended(self, layer: Layer, affine: Tensor, gain: Tensor | float) -> Tensor:
+        """`affine` is for values that are `gain` times too large, and that may differ from frame to frame."""
+        own = torch.stack([affine[:, 0] * gain, affine[:, 1]], 1)
+        self._affines[layer] = kept = self._affines.get(layer, own).lerp(own, self.share)
+        return _scaled_affine(kept, len(kept), gain)
+
+
 class FusedOps:
+    norms: RunningNorms | None = None
+
     def __init__(self, generator: Generator, route: Route) -> None:
         self.route, self.device, self.kernels = route, route.device, route.kernels
         self._needs_bounds = route.precision == "int8"
@@ -100,7 +116,8 @@ class FusedOps:
         """The scale and shift that turn a raw output, which is `gain` times too large, into the layer's output."""
         if layer.uses_image_statistics:
             assert raw.moments is not None
-            return self.kernels.standardising_affine(raw.moments, self._fixed[layer], EPSILON * gain**2)
+            affine = self.kernels.standardising_affine(raw.moments, self._fixed[layer], EPSILON * gain**2)
+            return affine if self.norms is None else self.norms.blended(layer, affine, gain)
         scaled = self._kept_affine if isinstance(gain, float) else _scaled_affine
         return scaled(self._fixed[layer], raw.shape[0], gain)
 

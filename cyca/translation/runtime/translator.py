@@ -1,6 +1,7 @@
 """A generator on its tuned path: pixels in, pixels of the same size out."""
 
 import contextlib
+import copy
 import functools
 import logging
 import math
@@ -29,7 +30,7 @@ from cyca.runtime import memory
 from cyca.runtime.devices import keep_freed_memory
 from cyca.translation.runtime.choice import measured_ways
 from cyca.translation.runtime.features import Features
-from cyca.translation.runtime.fused import FusedOps
+from cyca.translation.runtime.fused import FusedOps, RunningNorms
 from cyca.translation.runtime.kernels import kernels_for, plain
 from cyca.translation.runtime.routes import Route
 from cyca.translation.runtime.tiled import TiledOps, bands
@@ -66,6 +67,7 @@ class Translator:
         self.sample, self.images = sample, images
         self.generator, self.device, self.precision, self.tile = generator, device, precision, tile
         weights = [layer.weight.numel() for layer in generator.layers()]
+        self.macs_per_pixel = generator.macs_per_pixel
         self._layers = len(weights)
         self._outlay = Outlay(WORTH_LOADING * (1 + sum(weights) / WEIGHTS_AS_DEAR), WORTH_COMPILING)
         self._offered = [name for name in precisions(device) if generator.is_wide or name != "int8"]
@@ -105,7 +107,7 @@ class Translator:
 
     def _is_small_job(self, height: int, width: int) -> bool:
         area = self._padded(height) * self._padded(width)  # a U-Net's may be many times the image's
-        work = area * (self.generator.macs_per_pixel + PIXEL_WORK) + self._layers * LAYER_WORK
+        work = area * (self.macs_per_pixel + PIXEL_WORK) + self._layers * LAYER_WORK
         return self.device.type == "cpu" and not self._outlay.is_repaid_by(self.images * work)
 
     def _route_for(self, precision: str, is_small_job: bool) -> Route:
@@ -128,7 +130,13 @@ class Translator:
 
     @torch.inference_mode()
     def __call__(
-        self, pixels: Tensor, precision: str, levels: Range | None = None, out_levels: Range | None = None
+        self,
+        pixels: Tensor,
+        precision: str,
+        levels: Range | None = None,
+        out_levels: Range | None = None,
+        *,
+        norms: RunningNorms | None = None,
     ) -> Tensor:
         """Translate an NHWC uint8 or uint16 batch. Memory that runs out leads to smaller pieces, never to resizing."""
         (count, height, width, _), itemsize = pixels.shape, float_type(precision, self.device).itemsize
@@ -139,7 +147,7 @@ class Translator:
         while True:
             try:
                 with self._launching(precision, self._is_small_job(height, width)) as ops:
-                    on_device = pixels.to(self.device, non_blocking=True)
+                    ops.norms, on_device = norms, pixels.to(self.device, non_blocking=True)
                     return self._translate(ops, on_device, levels, out_levels, tile, budget)
             except (RuntimeError, MemoryError, OSError) as error:
                 if not is_out_of_memory(error):
@@ -173,7 +181,7 @@ class Translator:
             if precision == "float32" and convolutions.fp32_precision not in ("ieee", "none"):
                 stack.callback(setattr, convolutions, "fp32_precision", convolutions.fp32_precision)
                 convolutions.fp32_precision = "ieee"
-            yield self._ops(self._route(precision, is_small_job))
+            yield copy.copy(self._ops(self._route(precision, is_small_job)))  # which shares the prepared weights
 
     def _translate(
         self, ops: FusedOps, pixels: Tensor, levels: Range, out_levels: Range, tile: int | None, budget: int
@@ -198,7 +206,8 @@ class Translator:
         unit = 2 ** (span.bit_length() - 1)
         centre: Tensor | float = sum(levels) / 2
         first = next(generator.layers())
-        if first.reflect and first.uses_image_statistics:  # any constant cancels, and the mean leaves least to round
+        # Under an image's own statistics any constant cancels, and the mean leaves least to round.
+        if first.reflect and first.uses_image_statistics and ops.norms is None:
             centre = pixels[:, ::8, ::8].float().mean((1, 2), keepdim=True).round()
         ys, beyond = self._mirrored(height), self._mirrored(width)[width:]
 
