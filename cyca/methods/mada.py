@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from cyca.config.schema import Optimisation, Weight, setting
 from cyca.data.dataset import as_unit
 from cyca.engine.loaders import Loader
-from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, model_optimiser
+from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam, model_groups
 from cyca.methods.ascent import Ascent, ascend, fit_autoencoder
 from cyca.models.base import TaskModel
 from cyca.runtime.devices import mixed_precision
@@ -73,7 +73,9 @@ class Mada(Method):
         super().__init__()
         self.model, self.source, self.settings = model, source, settings
         self.ema = Ema(model, settings.average_decay)
-        self.optimisers = [model_optimiser(model, settings, settings.muon)]
+        self.optimisers = [
+            adam(model_groups(model, settings.learning_rate, settings.encoder_share), settings.weight_decay)
+        ]
         x, y = self._originals(torch.arange(2) % len(source))
         self.count = max(min(settings.domain_images, len(source), MOST_VALUES // x[0].numel()), 1)
         self.register_buffer("made", torch.tensor(0))

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from cyca.config.schema import Fraction, Optimisation, Weight, setting
 from cyca.engine.loaders import Loader
-from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam, model_groups
+from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, model_optimiser
 from cyca.io.pixels import IGNORED, class_frequencies
 from cyca.methods.adda import Alignment, DomainDiscriminator
 from cyca.methods.distillation import MaskLearning
@@ -51,8 +51,7 @@ class MeanTeacher(Method):
             self.register_buffer(name, torch.zeros(classes, device=source.device))
         self.ema = Ema(model, settings.average_decay)
         self.ema.network.snaps = False  # snapping its pseudo-labels again and again would wear thin things away
-        groups = model_groups(model, settings.learning_rate, settings.encoder_share)
-        self.optimisers = [adam(groups, settings.weight_decay), self.discriminator.optimiser]
+        self.optimisers = [model_optimiser(model, settings, settings.muon), self.discriminator.optimiser]
 
     def prepare(self, step: int, progress: float) -> None:
         self.source.turn_to(step)
