@@ -42,6 +42,8 @@ parser.add_argument("parts", nargs="+", help="as above")
 parser.add_argument("--pair", choices=PAIRS, default="streets")
 parser.add_argument("--arch")
 parser.add_argument("--time", help="a budget for each run, such as 2m")
+parser.add_argument("--source-time", help="one for `train` alone")
+parser.add_argument("--source-seed", type=int, help="one model of `train` for all seeds")
 parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
 parser.add_argument("--jobs", type=int, default=1, help="runs at once; times only mean something at 1")
 parser.add_argument("--work", type=Path, help="keep the runs here, so that the benchmark can resume")
@@ -49,12 +51,19 @@ parser.add_argument("--links", type=int, nargs="+", default=[2500, 25_000])
 args = parser.parse_args()
 source, target, test = (args.data / name for name in PAIRS[args.pair])
 arch = ["--arch", args.arch] * bool(args.arch)
-budget = ["--time", args.time] * bool(args.time)
+
+
+def time_for(part: str) -> str | None:
+    return args.source_time if part == "train" and args.source_time else args.time
+
+
+def budget(part: str) -> list[str]:
+    return ["--time", limit] if (limit := time_for(part)) else []
 
 
 def output(part: str, seed: int) -> Path:
     data = {"train": source.name, "target": target.name}.get(part, f"{args.pair}-{part}")
-    return work / f"{data}-{args.arch or 'default'}-{args.time}-{seed}.safetensors"
+    return work / f"{data}-{args.arch or 'default'}-{time_for(part)}-{seed}.safetensors"
 
 
 def score(ckpt: Path | str) -> float:
@@ -68,7 +77,7 @@ def trained(part: str, seed: int) -> dict:
     out = output(part, seed)
     if not out.with_suffix(".json").exists():
         command = "train", "model", "--src", source if part == "train" else target, "--out", out, "--seed", seed
-        out.with_suffix(".json").write_text(json.dumps(summary_of(*command, *arch, *budget)))
+        out.with_suffix(".json").write_text(json.dumps(summary_of(*command, *arch, *budget(part))))
     return json.loads(out.with_suffix(".json").read_text())
 
 
@@ -87,8 +96,8 @@ def run(part: str, seed: int) -> dict:
         return trained(part, seed) | dict.fromkeys(("before", "after"), score(out))
     before = Path(f"{out}.run/source.safetensors")
     if part in HAVE:
-        trained("train", seed)
-        ckpt = before = output("train", seed)
+        trained("train", first := seed if args.source_seed is None else args.source_seed)
+        ckpt = before = output("train", first)
         if part == "onnx" and not (ckpt := before.with_suffix(".onnx")).exists():
             summary_of("export", "--ckpt", before, "--out", ckpt)
         options = [
@@ -97,7 +106,7 @@ def run(part: str, seed: int) -> dict:
             *{"both": ["--src", source], "one": ["--tgt-labels", one_labelled(seed)]}.get(part, []),
         ]
     if not out.with_suffix(".json").exists():
-        summary = summary_of("adapt", "--tgt", target / "images", "--out", out, "--seed", seed, *options, *budget)
+        summary = summary_of("adapt", "--tgt", target / "images", "--out", out, "--seed", seed, *options, *budget(part))
         out.with_suffix(".json").write_text(json.dumps(summary))
     return json.loads(out.with_suffix(".json").read_text()) | {"before": score(before), "after": score(out)}
 

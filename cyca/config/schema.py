@@ -16,7 +16,7 @@ def setting(default: object, meaning: str, **limits: Any) -> Any:
 
 
 def muon_setting() -> Any:
-    return setting(0.0, "The rate of Muon on hidden layers, as a multiple of AdamW's. 0 is AdamW alone.")
+    return setting(0.0, "Muon's rate on hidden layers, or a segmenter's decoder, as a multiple of AdamW's. 0 is none.")
 
 
 class Settings(BaseModel, frozen=True, extra="forbid"):

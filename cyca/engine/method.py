@@ -98,11 +98,11 @@ def adam(
     weight_decay: float = 0.0,
     beta1: float = 0.9,
     muon: float = 0.0,
-    head_is_deep: bool = False,
+    in_head: bool = False,
 ) -> Optimizer:
     """AdamW over groups of parameters, each with its learning rate, in the form that the loop can gate and record.
 
-    With `muon`, hidden layers take Muon's steps. The first group is a model's head, which has none unless it is deep.
+    With `muon`, the matrices of all groups but the first, a model's head, take Muon's steps. `in_head` is the reverse.
     """
     chosen = [([parameter for parameter in parameters if parameter.requires_grad], rate) for parameters, rate in groups]
     if not (chosen := [(parameters, rate) for parameters, rate in chosen if parameters]):
@@ -111,7 +111,7 @@ def adam(
     on_gpu = device.type == "cuda"
     listed = [
         {"params": parameters, "peak": rate, "lr": torch.tensor(rate, device=device) if on_gpu else rate}
-        | {"orthogonal": muon * (index > 0 or head_is_deep)}
+        | {"orthogonal": muon * ((index == 0) == in_head)}
         for index, (parameters, rate) in enumerate(chosen)
     ]
     return (Muon if muon else torch.optim.AdamW)(
@@ -120,8 +120,9 @@ def adam(
 
 
 def model_optimiser(model: TaskModel, settings: Optimisation, muon: float = 0.0) -> Optimizer:
+    """A segmenter's decoder gains from Muon. Its pretrained encoder only pays for it."""
     groups = model_groups(model, settings.learning_rate, settings.encoder_share)
-    return adam(groups, settings.weight_decay, muon=muon, head_is_deep=model.is_dense)
+    return adam(groups, settings.weight_decay, muon=muon, in_head=model.is_dense)
 
 
 def model_groups(model: TaskModel, rate: float, encoder_share: float) -> list[tuple[list[nn.Parameter], float]]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,7 +19,6 @@ from cyca.models.segmenter import Segmenter
 from cyca.runtime.devices import keep_freed_memory, mixed_precision
 from cyca.runtime.progress import progress
 from cyca.selection.overlap import expected_ious
-from cyca.tasks.segmentation.fineness import ENOUGH_IOU, best_coarse_iou
 from cyca.teachers.panel import if_at_hand
 from cyca.teachers.regions import Frame, Regions
 from cyca.teachers.witnesses import Witness
@@ -73,8 +72,7 @@ def labelling(
     keep_freed_memory()
     trial = as_unit(images.take(torch.arange(len(images))[: len(given) + COMPARED_FRAMES][-COMPARED_FRAMES:])[0])
     best = _best_of(witnesses, eyes, trial)
-    if passes >= LEAST_TO_SCALE:
-        best = replace(best.scaled_to(trial[-SCALED_FRAMES:]), looks_twice=_draws_thin_things(best, eyes, trial[-2:]))
+    best = best.scaled_to(trial[-SCALED_FRAMES:]) if passes >= LEAST_TO_SCALE else best
     count = min(max(passes // best.passes, len(given) + 2), len(images))
     frames = _frames(best, eyes, images, given, count)
     sample = [next(frames)]
@@ -106,12 +104,6 @@ def _frames(
             shares, own = witness.shares(x)
             yield Frame(shares.half(), eyes(x), x, given.get(index)), own
             advance(index + 1)
-
-
-def _draws_thin_things(witness: Witness, eyes: Eyes, trial: Tensor) -> bool:
-    shares, masks = zip(*map(witness.shares, trial.split(1)), strict=True)
-    high, wide = eyes(trial[:1]).shape[2:]
-    return best_coarse_iou([mask[0].numpy() for mask in masks], shares[0].shape[1], (high, wide)) < ENOUGH_IOU
 
 
 def _best_of(witnesses: Sequence[Witness], eyes: Eyes, trial: Tensor) -> Witness:

@@ -31,23 +31,18 @@ class Witness:
     network: Callable[[Tensor], Tensor]  # from images in 0..1, at the size of `preprocessing`, to logits on the CPU
     preprocessing: Preprocessing
     scale: float = 1.0  # at which the target's things look most like those that it knows
-    looks_twice: bool = False  # from nearer and further too, since nothing else checks what it says of thin things
-
-    @property
-    def other_scales(self) -> list[float]:
-        return sorted({self.scale, *(SMALLER[0], LARGER[0]) * self.looks_twice} - {1})
 
     @property
     def passes(self) -> int:
         """Through the network, for each frame."""
-        return 1 + sum(4 if scale > 1 else 1 for scale in self.other_scales)
+        return 1 + (self.scale != 1) * (4 if self.scale > 1 else 1)
 
     @torch.no_grad()
     def shares(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean of the probabilities at the frame's own scale and at the others, and the mask at its own."""
+        """The mean of the probabilities at the frame's own scale and at `scale`, and the mask at its own."""
         own = self._at(x, 1)
-        others = [resized(self._at(x, scale), own.shape[2:]) for scale in self.other_scales]
-        return sum(others, own) / (1 + len(others)), own.max(1).indices.byte()
+        shares = own if self.scale == 1 else (own + resized(self._at(x, self.scale), own.shape[2:])) / 2
+        return shares, own.max(1).indices.byte()
 
     def speaking(self, own: list[str], classes: list[str]) -> Witness:
         """In another model's `classes`, which hold all of its `own`."""

@@ -89,6 +89,8 @@ class Encoding:
 
             yield add
             part.mux(stream.encode())
+        with path.open("r+b") as file:  # or a power cut could leave a part that passes for whole
+            os.fsync(file.fileno())
 
     def join(self, parts: Sequence[Path], path: str) -> None:
         """Once all of the video's frames have been read."""
