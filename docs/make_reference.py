@@ -15,10 +15,14 @@ from cyca.config.profiles import PROFILES, Profile
 from cyca.config.schema import General, Optimisation
 from cyca.methods.adda import Adversarial, Alignment
 from cyca.methods.ascent import Ascent
+from cyca.methods.copying import Copy
+from cyca.methods.cut import Contrast
 from cyca.methods.cyclegan import Translation
 from cyca.methods.distillation import MaskLearning
 from cyca.methods.mada import MadaSettings
 from cyca.methods.mean_teacher import MeanTeacherSettings
+from cyca.methods.one_way import Generation
+from cyca.methods.redrawing import Redraw
 from cyca.methods.self_training import SelfTrainingSettings
 from cyca.methods.shot import ShotSettings
 from cyca.methods.supervised import Supervision
@@ -37,6 +41,10 @@ SETTINGS = {
     "`augment`, and `train model` with `mada`": Ascent,
     "`train model` with `mada`": MadaSettings,
     "`train translator`, and the `[translator]` table of `adapt` with `cycada`": Translation,
+    "`train translator` with `--arch redraw`, `--recipe cut` or `--teacher`": Generation,
+    "`train translator --arch redraw`": Redraw,
+    "`train translator --recipe cut`": Contrast,
+    "`train translator --teacher`": Copy,
 }
 
 

@@ -167,7 +167,7 @@ def test_the_translator_refuses_options_that_it_has_no_use_for():
 
 def test_a_stage_that_fails_is_in_the_summary_and_inherits_the_commands_settings(monkeypatch):
     bars("src", 4), bars("tgt", 4, shifted=True)
-    monkeypatch.setattr(monitor, "_translated", lambda generator, x: x * 0)
+    monkeypatch.setattr(monitor, "translated", lambda generator, x: x * 0)
     config = f"{QUICK}mixed_precision = false\n[source]\nbatch_size = 4\n[translator]\nbatch_size = 2"
     summary = report(*ADAPT, "--recipe", "cycada", "--steps", 8, "--config", write("c.toml", config))
     assert summary["stages"] == {"source": "done", "translator": "failed: the generator is collapsed.", "adapt": "done"}
@@ -190,17 +190,17 @@ def test_a_failed_generator_does_not_leave_the_overwritten_runs_in_its_place(mon
     scenes("src", 3), scenes("tgt", 3, shifted=True)
     config = write("c.toml", 'arch = "light"\nbatch_size = 2\nregions = 0')
     command = "train", "translator", "--src", "src/images", "--tgt", "tgt", "--out", "g", "--config", config
-    monkeypatch.setattr(monitor, "_translated", lambda generator, x: x * 0.8)
+    monkeypatch.setattr(monitor, "translated", lambda generator, x: x * 0.8)
     cyca(*command, "--steps", 2)
     first = Path("g/g_st.safetensors").read_bytes()
-    monkeypatch.setattr(monitor, "_translated", lambda generator, x: x * 0)
+    monkeypatch.setattr(monitor, "translated", lambda generator, x: x * 0)
     cyca(*command, "--steps", 2, "--seed", 1, "--overwrite", status=1)
     assert not files("g") and Path("g.run/previous-g_st.safetensors").read_bytes() == first
 
 
 def test_a_run_inside_the_target_does_not_read_its_own_sheets(monkeypatch):
     scenes("src", 3), scenes("tgt", 3, shifted=True)
-    monkeypatch.setattr(monitor, "_translated", lambda generator, x: x * 0.8)
+    monkeypatch.setattr(monitor, "translated", lambda generator, x: x * 0.8)
     config = write("c.toml", 'arch = "light"\nbatch_size = 2\nregions = 0')
     command = "train", "translator", "--src", "src/images", "--tgt", "tgt/images", "--out", "tgt/images/g"
     assert [report(*command, "--config", config, "--steps", steps)["target_images"] for steps in (2, 4)] == [3, 3]

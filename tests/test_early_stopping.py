@@ -34,7 +34,7 @@ class Counter(Method):
 
 
 def run(method, rises_until, state=None):
-    ranks, score = Ranks(torch.device("cpu")), lambda method: min(method.now, rises_until) / 200
+    ranks, score = Ranks(torch.device("cpu")), lambda method, step: min(method.now, rises_until) / 200
     return loop.train(method, loop.LoopSpec("source", loop.Budget(200), 0, ranks, state=state, score=score))
 
 

@@ -54,6 +54,7 @@ def users_files(tmp_path_factory):
         patch.chdir(folder := tmp_path_factory.mktemp("user"))
         bars("sim", 12), bars("real", 6, shifted=True), bars("real-test", 3, shifted=True)
         scenes("gta5", 4), scenes("cityscapes", 4, shifted=True), shutil.copytree("gta5/images", "frames")
+        scenes("horses", 2, (66, 66)), scenes("zebras", 2, (66, 66), shifted=True), shutil.rmtree("horses/masks")
         shutil.copy("sim/down/0.png", "in.png"), film("drive.mp4", drifting()), film("dashcam.mp4", drifting(5, 16, 16))
         torch.save(foreign.resnet().state_dict(), "latest_net_G_A.pth")
         api.export("latest_net_G_A.pth", "g_st.safetensors")

@@ -85,7 +85,7 @@ def test_blobs_take_the_tint_and_keep_their_polarity(side, network, steps):
 )
 def test_a_generator_that_went_wrong_is_no_success(fault, change, monkeypatch):
     blobs("src", (30, 30, 30)), blobs("tgt", (150, 30, 40), seed=1)
-    monkeypatch.setattr(monitor, "_translated", lambda generator, x: change(x))
+    monkeypatch.setattr(monitor, "translated", lambda generator, x: change(x))
     for _ in range(2):  # nor when the command is run again
         assert report(*command(steps=2), status=1)["faults"]["g_st.safetensors"] == fault
     assert Path("g/g_st.safetensors").exists() == (fault == "unchanged")

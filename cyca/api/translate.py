@@ -90,7 +90,7 @@ def translate(
     _check_options(tile, precision, ranks, sequence and (part.total > 1 or ranks.count > 1))
     source = None if src is None else as_path(src)
     target, to_folder, kind = _destination(source, out, kind)
-    translator_for, intensities, stated = open_generator(spec, ranks.device, precision, tile, batch_norm, values)
+    translator_for, intensities, stated, _ = open_generator(spec, ranks.device, precision, tile, batch_norm, values)
 
     def processor(example: Example, publish: Publish, images: int = 1) -> Translating:
         processing = InSequence if sequence else Translating

@@ -10,15 +10,17 @@ from cyca.cli.shell import (
     common,
     devices_option,
     exclude_option,
+    generator_options,
     hint_options,
     ignore_option,
     masks_option,
     network_options,
     options,
     print_facts,
-    range_option,
     record_printer,
     subset_options,
+    trust_option,
+    values_option,
 )
 from cyca.config.registry import ADAPT_RECIPES, AUGMENT_RECIPES, MODEL_RECIPES, TRANSLATOR_RECIPES
 
@@ -99,27 +101,31 @@ def model(as_json: bool, **arguments: Any) -> None:
 @click.option(
     "--src", metavar="PATH", required=True, multiple=True, help="The images to translate. Labels are optional."
 )
-@click.option("--tgt", metavar="PATH", required=True, help="Images in the wanted style.")
-@click.option("--out", metavar="DIR", required=True, help="Gets g_st.safetensors and g_ts.safetensors.")
+@click.option("--tgt", metavar="PATH", help="Images or videos in the wanted style.")
+@click.option("--teacher", metavar="FILE", help="Or a slow generator, to make a fast copy of.")
+@click.option("--out", metavar="DIR", required=True, help="Gets g_st.safetensors, and any g_ts.safetensors.")
 @click.option(
     "--labeler", metavar="FILE", help="A model whose predictions must survive.  [default: from --src's labels]"
 )
 @click.option("--recipe", type=choice(TRANSLATOR_RECIPES), help="The others are the papers'.  [default: default]")
 @click.option(
-    "--arch", metavar="NAME", help="light, resnet (a small one), resnet6 or resnet9.  [default: by the images]"
+    "--arch", metavar="NAME", help="light, redraw, resnet (a small one), resnet6 or resnet9.  [default: by the images]"
 )
 @run_options
-@range_option
+@generator_options
+@values_option
+@trust_option
 @common
 def translator(as_json: bool, **arguments: Any) -> bool:
-    """Train generators that translate each of two folders as the other.
+    """Train generators that translate one folder into the style of another, or copy a slow generator.
 
     Sample sheets and a report appear in <out>.run/ as it goes. Stop it once they look right: the generators so far
     are in --out. One that inverts, collapses or changes nothing is reported, with exit status 1.
 
     \b
-    Example:
+    Examples:
       cyca train translator --src sim/ --tgt real/ --out generators/
+      cyca train translator --src sim/ --teacher latest_net_G_A.pth --out fast/
     """
     summary = cyca.train_translator(**arguments)
     _print_summary(summary, as_json)

@@ -23,7 +23,10 @@ ADAPT_RECIPES = Registry(
     confusion="recipes.adda:CONFUSION",
 )
 TRANSLATOR_RECIPES = Registry(
-    default="recipes.default:TRANSLATOR", cycada="recipes.cycada:TRANSLATOR", cyclegan="recipes.cyclegan:TRANSLATOR"
+    default="recipes.default:TRANSLATOR",
+    cycada="recipes.cycada:TRANSLATOR",
+    cyclegan="recipes.cyclegan:TRANSLATOR",
+    cut="recipes.cut:TRANSLATOR",
 )
 AUGMENT_RECIPES = Registry(default="recipes.default:AUGMENT", mada="recipes.mada:AUGMENT")
 # By the `library` of a checkpoint's architecture.

@@ -58,7 +58,8 @@ class LoopSpec:
     state: Path | None = None
     record: Callable[[dict[str, Any]], None] = lambda line: None
     saved: Callable[[Position], None] = lambda position: None  # on the first rank, after each save
-    score: Callable[[Method], float] | None = None  # from 0 to 1; training ends early if it stops rising
+    score: Callable[[Method, int], float] | None = None  # from 0 to 1, at a step; taken on the first rank
+    stops: bool = True  # whether training ends early if that stops rising
 
 
 def seed_of(*parts: int | str) -> int:
@@ -71,7 +72,7 @@ def train(method: Method, stage: LoopSpec) -> Position:
     """Run a stage to the end of its budget, from its saved state if there is one."""
     ranks, budget = stage.ranks, stage.budget
     position = load_state(stage.state, method) if stage.state and stage.state.exists() else Position()
-    if stage.score is None:  # a budget that is stated later is used up too
+    if stage.score is None or not stage.stops:  # a budget that is stated later is used up too
         position.pace, position.skipped = 1, 0
     if budget.used(position) >= 1:
         return position
@@ -141,11 +142,15 @@ def _take_step(stepper: Stepper, stage: LoopSpec, position: Position, batches: I
 def _count_step(method: Method, stage: LoopSpec, position: Position) -> None:
     position.step, position.skipped = position.step + 1, position.skipped + position.pace - 1
     steps, score, scores = stage.budget.steps, stage.score, position.scores
-    if score is None or steps is None or position.pace > 1 or position.step % max(steps // SCORINGS, 1):
+    if steps is None:
+        due = len(scores) + 1 <= stage.budget.used(position) * SCORINGS
+    else:
+        due = position.pace == 1 and position.step % max(steps // SCORINGS, 1) == 0
+    if score is None or not due:
         return
-    scores.append(stage.ranks.on_leader(lambda: score(method)))
+    scores.append(stage.ranks.on_leader(lambda: score(method, position.step)))
     half = len(scores) // 2
-    if half > 1 and max(scores[half:]) < max(scores[:half]) + LEAST_RISE:
+    if steps and stage.stops and half > 1 and max(scores[half:]) < max(scores[:half]) + LEAST_RISE:
         position.pace = max(round((steps - position.step) / (COOLING * position.step)), 1)
 
 

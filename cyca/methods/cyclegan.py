@@ -52,6 +52,18 @@ class Translation(Settings, frozen=True):
         return set() if self.semantic else {"semantic_images"}
 
 
+def semantic_loss(labeler: Callable[[Tensor], Tensor], x: Tensor, fake: Tensor) -> Tensor:
+    """L_sem, eq. 4."""
+    with torch.no_grad():
+        labels = labeler(x).argmax(1)
+    return F.cross_entropy(labeler(fake), labels)
+
+
+def halvings_for(crop: Sequence[int]) -> int:
+    """In a PatchGAN."""
+    return min(max(min(crop).bit_length() - 4, 1), 3)
+
+
 class ImagePool(nn.Module):
     """Earlier fakes for the discriminator (Shrivastava et al., 2017), with their maps."""
 
@@ -87,6 +99,7 @@ class CycleGan(Method):
     Each generator works at the size of its own domain's files, which is where it will be used.
     """
 
+    Settings = Translation
     shared: Tensor
 
     def __init__(
@@ -106,7 +119,7 @@ class CycleGan(Method):
         self.discriminators, self.pools = nn.ModuleList(), nn.ModuleList()
         for generator, loader in zip(generators, loaders, strict=True):
             loader.turn_to(0)
-            channels, halvings = generator.shape.out_channels, min(max(min(loader.crop).bit_length() - 4, 1), 3)
+            channels, halvings = generator.shape.out_channels, halvings_for(loader.crop)
             self.discriminators.append(
                 PatchDiscriminator(channels, kinds, settings.critic_width, halvings, settings.critic_norm)
             )
@@ -180,9 +193,7 @@ class CycleGan(Method):
             losses["halo"] = blemishes(like(x, fake), fake)
         if self.labeler is not None:
             count = settings.semantic_images or len(x)
-            with torch.no_grad():
-                labels = self.labeler(x[:count]).argmax(1)
-            losses["semantic"] = F.cross_entropy(self.labeler(fake[:count]), labels)  # L_sem, eq. 4
+            losses["semantic"] = semantic_loss(self.labeler, x[:count], fake[:count])
         return fake, losses
 
     def _discriminator_loss(self, side: int, fake: Tensor, real: list[Tensor], maps: list[Tensor]) -> Tensor:

@@ -1,9 +1,11 @@
-"""The discriminator of an image GAN."""
+"""The discriminators of image GANs."""
 
 import itertools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrizations import spectral_norm
 
 from cyca.models.ops import Layer, TrainingOps
 
@@ -31,3 +33,36 @@ class PatchDiscriminator(nn.Module):
             assert isinstance(layer, Layer)
             x = ops.relu(ops.conv(layer, x), 0.2)
         return ops.conv(self.head, x).float()
+
+
+class FeatureDiscriminator(nn.Module):
+    """A small head on each of a frozen network's maps. Spectral norms keep it from outrunning the generator."""
+
+    def __init__(self, samples: Sequence[Tensor], width: int = 96) -> None:
+        """The `samples` of each map set its scale."""
+        super().__init__()
+        self.heads = nn.ModuleList()
+        for level, sample in enumerate(samples):
+            first = nn.Conv2d(sample.shape[1], width, 3, 1 if level else 2, 1)
+            layers = first, nn.Conv2d(width, width, 3, 1, 1), nn.Conv2d(width, 1, 1)
+            one, two, last = map(spectral_norm, layers)
+            self.heads.append(
+                nn.Sequential(_Standardised(sample), one, nn.LeakyReLU(0.2), two, nn.LeakyReLU(0.2), last)
+            )
+
+    def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
+        return [head(one).float() for head, one in zip(self.heads, maps, strict=True)]
+
+
+class _Standardised(nn.Module):
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, sample: Tensor) -> None:
+        super().__init__()
+        spread, mean = torch.std_mean(sample.float(), (0, 2, 3), keepdim=True)
+        self.register_buffer("scale", 1 / (spread + 0.2 * spread.mean() + 1e-6))
+        self.register_buffer("shift", -mean * self.scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.addcmul(self.shift, x, self.scale)

@@ -1,6 +1,8 @@
 """Image-to-image networks. Each takes and returns values in [-1, 1]."""
 
+import collections
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -9,12 +11,13 @@ from pydantic import BaseModel, Field, model_validator
 from torch import Tensor, nn
 
 from cyca.models.ops import CountingOps, Layer, Norm, Ops, PlainOps, coefficient_count
+from cyca.models.trunks import Trunk
 
 
 class GeneratorShape(BaseModel, frozen=True, extra="forbid"):
     """All that is needed to build a generator."""
 
-    family: Literal["resnet", "unet", "light"] = "resnet"
+    family: Literal["resnet", "unet", "light", "redraw"] = "resnet"
     in_channels: Literal[1, 3] = 3
     out_channels: Literal[1, 3] = 3
     width: int = Field(64, ge=1, le=1024)
@@ -22,17 +25,19 @@ class GeneratorShape(BaseModel, frozen=True, extra="forbid"):
     norm: Norm = "instance"
     blur_down: bool = False  # CUT's anti-aliased resampling
     blur_up: bool = False
-    shrink: int = Field(default=1, ge=1, le=16)  # how many times smaller the light generator looks at an image
+    shrink: int = Field(default=1, ge=1, le=16)  # how many times smaller a light or redraw generator looks at an image
 
     @model_validator(mode="after")
     def _check_levels(self) -> GeneratorShape:
         if self.family == "unet" and not 5 <= self.depth <= 10:
             raise ValueError("a U-Net has 5 to 10 levels")
+        if self.family == "redraw" and (self.in_channels != 3 or self.width % 2):
+            raise ValueError("a redraw generator takes colour, and has an even width")
         return self
 
     def __str__(self) -> str:
-        if self.family == "light":
-            return f"light, {self.in_channels} to {self.out_channels} channels"
+        if self.family in ("light", "redraw"):
+            return f"{self.family}, {self.in_channels} to {self.out_channels} channels"
         if self.family == "unet":
             name = f"U-Net, {self.depth} levels"
         else:
@@ -97,14 +102,17 @@ class ResnetGenerator(Generator):
         self.up: Any = nn.ModuleList(self._layer(2 * n, n, 3, transposed=not shape.blur_up) for n in (2 * width, width))
         self.head = Layer(width, shape.out_channels, 7, reflect=True, bias=True)
 
-    def run[Map](self, ops: Ops[Map], x: Map) -> Map:
+    def encoding[Map](self, ops: Ops[Map], x: Map) -> Iterator[Map]:
+        """The map after each halving and after each residual block."""
         x = ops.relu(ops.conv(self.stem, x))
         for level, layer in enumerate(self.down):
             x = ops.relu(ops.conv(layer, x))
-            if self.shape.blur_down:
-                x = ops.conv(self.blur[level], x)
+            yield (x := ops.conv(self.blur[level], x) if self.shape.blur_down else x)
         for first, second in self.blocks:
-            x = ops.add(x, ops.conv(second, ops.relu(ops.conv(first, x))))
+            yield (x := ops.add(x, ops.conv(second, ops.relu(ops.conv(first, x)))))
+
+    def run[Map](self, ops: Ops[Map], x: Map) -> Map:
+        x = collections.deque(self.encoding(ops, x), 1).pop()
         for layer in self.up:
             x = ops.relu(ops.conv(layer, ops.upsample(x) if self.shape.blur_up else x))
         return ops.tanh(ops.conv(self.head, x))
@@ -184,6 +192,58 @@ class LightGenerator(Generator):
         return ops.repaint(x, ops.conv(self.head, y), self.shape.out_channels)
 
 
+class RedrawGenerator(Generator):
+    """A pretrained trunk says what is where, and a light decoder draws the change, at half of the image's size.
+
+    Transposed layers give it a phase to draw patterns by, even on smooth ground. The change is then enlarged smoothly
+    and laid over the input's own pixels, so what it leaves alone stays sharp.
+    """
+
+    def __init__(self, shape: GeneratorShape) -> None:
+        super().__init__(shape)
+        self.multiple, self.smallest = 16 * shape.shrink, 32 * shape.shrink
+        self.values_per_pixel = 24 + shape.width // shape.shrink**2
+        self.trunk, widths = Trunk(shape.width), [shape.width * halves // 2 for halves in (1, 2, 3, 4)]
+        layer = functools.partial(Layer, norm=shape.norm, bias=True)
+        self.laterals: Any = nn.ModuleList(layer(*pair, 1) for pair in zip(self.trunk.widths, widths, strict=True))
+        self.blocks: Any = nn.ModuleList(
+            nn.ModuleList(layer(widths[-1], widths[-1], 3, reflect=True) for _ in range(2)) for _ in range(shape.depth)
+        )
+        self.up: Any = nn.ModuleList(
+            layer(wide, narrow, 3, transposed=True) for narrow, wide in itertools.pairwise(widths)
+        )
+        self.mix: Any = nn.ModuleList(
+            nn.ModuleList(layer(width, width, 3, reflect=True) for _ in range(2)) for width in widths[:-1]
+        )
+        self.head = Layer(widths[0], coefficient_count(3, shape.out_channels), 1, bias=True)
+
+    def initialise(self, seed: int) -> Generator:
+        """It starts as the identity. The trunk's weights are left to `Trunk.load`."""
+        random = torch.Generator().manual_seed(seed)
+        for layer in self.layers():
+            nn.init.kaiming_normal_(
+                layer.weight, nonlinearity="relu" if layer.kernel > 1 else "linear", generator=random
+            )
+        for layer in self.head, *(second for _, second in self.blocks if self.shape.norm == "none"):
+            nn.init.zeros_(layer.weight)
+        return self
+
+    def run[Map](self, ops: Ops[Map], x: Map) -> Map:
+        return self.draw(ops, x, self.trunk.run(ops, ops.shrink(x, self.shape.shrink)))
+
+    def draw[Map](self, ops: Ops[Map], x: Map, maps: list[Map]) -> Map:
+        """From the trunk's `maps`, which are used up."""
+        relu = functools.partial(ops.relu, slope=0.2)  # plain ones die while the best thing to do is nothing
+        y = relu(ops.conv(self.laterals[-1], maps.pop()))
+        for first, second in self.blocks:
+            y = ops.add(y, ops.conv(second, relu(ops.conv(first, y))))
+        for level in reversed(range(len(maps))):
+            y = relu(ops.add(ops.conv(self.up[level], y), ops.conv(self.laterals[level], maps.pop())))
+            for layer in self.mix[level]:
+                y = relu(ops.conv(layer, y))
+        return ops.repaint(x, ops.conv(self.head, y), self.shape.out_channels)
+
+
 def _blur(channels: int) -> Layer:
     layer = Layer(channels, channels, 3, stride=2, reflect=True, groups=channels)
     taps = torch.tensor([1.0, 2.0, 1.0], device="cpu") / 4
@@ -193,4 +253,5 @@ def _blur(channels: int) -> Layer:
 
 def build_generator(shape: GeneratorShape) -> Generator:
     """A generator whose weights are yet to be loaded or initialised."""
-    return {"resnet": ResnetGenerator, "unet": UnetGenerator, "light": LightGenerator}[shape.family](shape)
+    families = {"resnet": ResnetGenerator, "unet": UnetGenerator, "light": LightGenerator, "redraw": RedrawGenerator}
+    return families[shape.family](shape)

@@ -106,6 +106,9 @@ class Ops[Map](Protocol):
     def upsample(self, x: Map) -> Map:
         """Double the size, bilinearly."""
 
+    def pool(self, x: Map) -> Map:
+        """Halve the size, by the greatest of 3x3 values."""
+
     def tanh(self, x: Map) -> Map: ...
 
     def shrink(self, image: Map, factor: int) -> Map:
@@ -170,6 +173,9 @@ class PlainOps:
     def upsample(self, x: Tensor) -> Tensor:
         return F.interpolate(x, scale_factor=2, mode="bilinear")
 
+    def pool(self, x: Tensor) -> Tensor:
+        return F.max_pool2d(x, 3, 2, 1)
+
     def tanh(self, x: Tensor) -> Tensor:
         return torch.tanh(x)
 
@@ -229,6 +235,9 @@ class CountingOps:
 
     def upsample(self, x: float) -> float:
         return 4 * x
+
+    def pool(self, x: float) -> float:
+        return x / 4
 
     def tanh(self, x: float) -> float:
         return x

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from cyca.methods.distillation import Distillation, MaskDistillation
 from cyca.methods.mean_teacher import MeanTeacher
+from cyca.methods.redrawing import Redrawing
 from cyca.methods.self_training import SelfTraining
 from cyca.methods.supervised import Supervised
 from cyca.recipes.plain import CLASSIFIER_EPOCHS, FINE_TUNING, FROM_NOTHING, SEGMENTER_EPOCHS, for_segmenter, training
@@ -11,12 +12,14 @@ from cyca.stages import label_target
 from cyca.stages.augment_setup import AugmentRecipe
 from cyca.stages.base import Recipe
 from cyca.stages.conclude import Score, Select
+from cyca.stages.copy_teacher import AskTeacher, TrainCopy
 from cyca.stages.estimate import SelectClassifier
 from cyca.stages.estimate_masks import SelectSegmenter
 from cyca.stages.fit import Adapt, FitHead, KeepSourceModel, Train, TrainSourceModel
 from cyca.stages.generators import FindRegions, TrainGenerators, TrainLabeler
 from cyca.stages.label_target import DistilMasks, LabelFrames, PrepareSource, TrainFirstModel, TrainTutor
 from cyca.stages.model_run import ModelContext, Recipes
+from cyca.stages.one_generator import HoldOutImages, TrainOneGenerator
 from cyca.stages.prepare import HoldOut, Prepare, TryHead
 from cyca.stages.teach import AskTeachers, Distil, StandIn, TeachHead, is_taught
 from cyca.tasks.training import Defaults
@@ -131,7 +134,21 @@ _GENERATORS = GeneratorDefaults(
     },
     for_photos="light",
 )
-TRANSLATOR = Recipe(TrainLabeler(), FindRegions(), TrainGenerators(_GENERATORS))
+_REDRAW = Recipe(
+    TrainLabeler(),
+    HoldOutImages(),
+    FindRegions(),
+    TrainOneGenerator(GeneratorDefaults({"steps": 4000, "muon": 0.6}), Redrawing, ("redraw",)),
+)
+TRANSLATOR = Recipe(
+    TrainLabeler(),
+    FindRegions(),
+    TrainGenerators(_GENERATORS),
+    instead=[(lambda context: context.shapes[0].family == "redraw", _REDRAW)],
+)
+COPY = Recipe(
+    AskTeacher(), TrainCopy({"steps": 2000, "batch_size": 1, "crop": 512, "learning_rate": 2e-3, "muon": 0.3})
+)
 
 # Random transforms do what the auto-encoder's term is for.
 AUGMENT = AugmentRecipe(

@@ -38,8 +38,13 @@ def _shown(value: object) -> object:
     if isinstance(value, dict):
         value = [f"{name}: {inner}" for name, inner in value.items()]
     return (
-        ", ".join(value) or "none" if isinstance(value, list) else f"{value:.1%}" if isinstance(value, float) else value
+        ", ".join(value) or "none" if isinstance(value, list) else _number(value) if isinstance(value, float) else value
     )
+
+
+def _number(value: float) -> str:
+    """All but a PSNR are shares."""
+    return f"{value:.1%}" if value <= 2 else f"{value:.1f}"
 
 
 def _inline(data: bytes, kind: str) -> str:

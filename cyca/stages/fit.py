@@ -51,7 +51,7 @@ class Fit(Stage[ModelContext]):
         keys = (key for table in self.tables for key in context.request.config.keys_of(table))
         return {key for key in keys if key.rpartition(".")[2] not in idle}
 
-    def score(self, context: ModelContext) -> Callable[[Method], float] | None:
+    def score(self, context: ModelContext) -> Callable[[Method, int], float] | None:
         """To end early by."""
         return None
 
@@ -77,7 +77,7 @@ class Train(Fit):
     fraction = 1.0
     stops_early: bool = False
 
-    def score(self, context: ModelContext) -> Callable[[Method], float] | None:
+    def score(self, context: ModelContext) -> Callable[[Method, int], float] | None:
         """The mean probability of the true class, on fixed strong views.
 
         It goes on rising for as long as a model grows more robust, well after accuracy on clean images has levelled
@@ -88,7 +88,7 @@ class Train(Fit):
         held_out = context.loaders([context.held_out], context.transforms) if len(context.held_out) else []
         loaders = [context.source, *(context.cached(held_out) if held_out else [])]
 
-        def measure(method: Method) -> float:
+        def measure(method: Method, step: int) -> float:
             model = method.ema.network if method.ema else context.model
             most = SCORED_BATCHES * self.settings(context).batch_size
             seed_rngs(context.source.device, seed_of(context.general.seed, "score"))  # each step seeds itself anew

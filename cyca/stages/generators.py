@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -12,7 +13,8 @@ from cyca.config.load import check_nested
 from cyca.config.registry import MODEL_RECIPES
 from cyca.data.dataset import KEPT_BYTES, Dataset, as_unit
 from cyca.engine.crop_loader import Annotate, CropLoader
-from cyca.engine.loop import seed_of, train
+from cyca.engine.loop import LoopSpec, seed_of, train
+from cyca.engine.method import Method
 from cyca.engine.run import Run
 from cyca.engine.schedule import Schedule
 from cyca.errors import UsageError
@@ -28,7 +30,8 @@ from cyca.stages.model_run import run_model_recipe
 from cyca.stages.translator_run import TranslatorContext
 from cyca.tasks.choice import task_for
 from cyca.tasks.serving import labeler_at
-from cyca.translation.monitor import Monitor
+from cyca.translation.held_out import Distance, first_images
+from cyca.translation.monitor import Monitor, translated
 from cyca.translation.regions import FITTED_FRAMES, clusters
 from cyca.translation.setup import GeneratorDefaults
 
@@ -36,6 +39,7 @@ log = logging.getLogger(__name__)
 # Under --time: for each domain's regions; frames to cluster, for each second of it; for the last sheet and report.
 ANNOTATING_FRACTION, FITTED_FRAMES_PER_SECOND, CLOSING_SECONDS = 0.08, 0.3, 2.0
 MOST_IMAGES = 50_000  # of a domain, in memory at one time
+JUDGED_IMAGES, LEAST_SECONDS_TO_JUDGE = 20, 120  # of each domain, and of --time, to say what recolouring leaves
 LEAST_SPEED_TO_REFILL = 4  # times the images on offer that there is time to annotate
 
 
@@ -122,9 +126,15 @@ class TrainGenerators(Stage[TranslatorContext]):
 
     name = "translator"
     defaults: GeneratorDefaults
+    method: Any = CycleGan
+    families: tuple[str, ...] = "resnet", "light"
     fraction = 1.0
 
     def reads(self, context: TranslatorContext) -> set[str]:
+        if (family := context.shapes[0].family) not in self.families:
+            raise UsageError(
+                f"--recipe {context.general.recipe} does not train a {family} generator. Drop one of them."
+            )
         return context.request.config.keys_of("method") - context.settings.unused()
 
     def plan(self, context: TranslatorContext) -> None:
@@ -137,11 +147,31 @@ class TrainGenerators(Stage[TranslatorContext]):
         texture = EarlyFeatures().to(device) if downloads else None
         labeler = context.labeler if settings.semantic else None
         method = CycleGan(context.generators, context.loaders, settings, labeler, context.kinds, device, texture)
-        monitor = Monitor(run, method, context.domains, context.shapes, context.labeler, context.summary)
-        try:
-            monitor.steps = train(method, replace(context.loop_of(self), saved=monitor.saved)).step
-        except KeyboardInterrupt:
-            if run.ranks.is_main and monitor.steps:
-                monitor.publish(finished=False)
-            raise
+        watched(monitor := context.monitor(method), method, context.loop_of(self))
+        if downloads and run.ranks.is_main and min(map(len, context.images)) >= JUDGED_IMAGES:
+            _say_what_is_left(context, monitor)
         context.summary = run.ranks.on_leader(lambda: monitor.publish(finished=True))
+
+
+def watched(monitor: Monitor, method: Method, loop: LoopSpec) -> None:
+    try:
+        monitor.steps = train(method, replace(loop, saved=monitor.saved)).step
+    except KeyboardInterrupt:
+        if loop.ranks.is_main and monitor.steps:
+            monitor.publish(finished=False)
+        raise
+
+
+def _say_what_is_left(context: TranslatorContext, monitor: Monitor) -> None:
+    """Colours alone cannot close every gap."""
+    if context.shapes[0].family != "light" or (context.request.config.seconds or math.inf) < LEAST_SECONDS_TO_JUDGE:
+        return
+    source, target = (first_images(images, JUDGED_IMAGES).to(context.run.ranks.device) for images in context.images)
+    monitor.facts["kid_left"] = left = Distance(source, target, True)(translated(monitor.generators[0], source))[
+        "kid_left"
+    ]
+    if left > 0.5:
+        monitor.advice = (
+            f" Recolouring leaves {min(left, 1):.0%} of the distance to --tgt. If the two differ in texture or local "
+            "content, and not just in what they show, try --arch redraw."
+        )

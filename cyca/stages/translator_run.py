@@ -2,10 +2,13 @@
 
 import functools
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from cyca.config.options import parse_range
 from cyca.config.registry import TRANSLATOR_RECIPES
@@ -17,12 +20,12 @@ from cyca.engine.loop import seed_of
 from cyca.engine.request import Request
 from cyca.engine.run import Run
 from cyca.io.files import check_not_input, digest_of_bytes, digest_of_file, named_files
-from cyca.methods.cyclegan import Translation
 from cyca.models.generators import build_generator
 from cyca.models.labeler import Labeler
 from cyca.stages.base import Context, Recipe
 from cyca.tasks.base import task_of
-from cyca.translation.monitor import NAMES
+from cyca.translation.held_out import first_images
+from cyca.translation.monitor import NAMES, Monitor
 from cyca.translation.setup import Domain, generator_shapes, stored_sizes
 
 
@@ -49,7 +52,7 @@ class Domains:
 class TranslatorContext(Context):
     """In each list, the source comes first."""
 
-    settings: Translation
+    held_out: list[Tensor]  # in -1..1
     labeler: Labeler | None
     loaders: list[CropLoader]
     kinds: int  # of region
@@ -62,8 +65,13 @@ class TranslatorContext(Context):
         self.is_small = any(domain.is_small for domain in self.domains)
         usual = "resnet" if self.is_small else defaults.for_photos or request.profile.paper_generator
         self.shapes = generator_shapes(self.general.arch or usual, self.domains)
-        table = defaults.table(self.shapes[0], self.is_small, request.profile)
-        self.settings = request.settings(Translation, table, request.config.method, least_batch=1)
+        self.recipe = recipe.suited_to(self)
+        kind, table = (
+            self.recipe.main.method.Settings,
+            self.recipe.main.defaults.table(self.shapes[0], self.is_small, request.profile),
+        )
+        table = {name: value for name, value in table.items() if name in kind.model_fields}
+        self.settings = request.settings(kind, table, request.config.method, least_batch=1)
         self.generators = [  # images are kept already shrunk
             build_generator(shape.model_copy(update={"shrink": 1})).initialise(seed_of(self.general.seed, side))
             for side, shape in enumerate(self.shapes)
@@ -77,6 +85,12 @@ class TranslatorContext(Context):
     @functools.cached_property
     def images(self) -> list[Dataset]:
         return [domain.read(size) for domain, (size, _) in zip(self.domains, self.sizes, strict=True)]
+
+    def monitor(self, method: Any) -> Monitor:
+        counts = (min(max(2**20 // math.prod(size), 3), 256) for size, _ in self.sizes)
+        samples = [x.to(self.run.ranks.device) for x in map(first_images, self.images, counts, strict=True)]
+        levels = [domain.levels for domain in self.domains]
+        return Monitor(self.run, method.ema.network, samples, levels, self.shapes, self.labeler, self.summary)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -105,5 +119,5 @@ def run_translator_recipe(
     with Run(request, identity, files) as run:
         if run.summary is not None:
             return run.summary if run.ranks.is_main else {}
-        recipe = TRANSLATOR_RECIPES.load(request.general.recipe)
-        return recipe.run(TranslatorContext(request, run, data, recipe))
+        context = TranslatorContext(request, run, data, TRANSLATOR_RECIPES.load(request.general.recipe))
+        return context.recipe.run(context)

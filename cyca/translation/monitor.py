@@ -9,19 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cyca.engine.crop_loader import as_signed
 from cyca.engine.run import Run
 from cyca.engine.state import Position
 from cyca.io.files import write_whole
-from cyca.io.pixels import pad_for
-from cyca.methods.cyclegan import CycleGan
+from cyca.io.pixels import Range, pad_for
 from cyca.models.checkpoints.format import GeneratorCard, Intensities, pack
 from cyca.models.generators import Generator, GeneratorShape
 from cyca.models.labeler import Labeler
 from cyca.reports import page
 from cyca.reports.translation import as_png, sheet
 from cyca.translation.checks import fault_of, structure_kept
-from cyca.translation.setup import Domain
 
 log = logging.getLogger(__name__)
 NAMES = "g_st.safetensors", "g_ts.safetensors"
@@ -34,19 +31,17 @@ class Monitor:
     def __init__(
         self,
         run: Run,
-        method: CycleGan,
-        domains: Sequence[Domain],
+        generators: Sequence[Generator],
+        samples: Sequence[Tensor],
+        levels: Sequence[Range | None],
         shapes: Sequence[GeneratorShape],
         labeler: Labeler | None,
         facts: dict[str, Any],
     ) -> None:
-        self.run, self.method, self.domains, self.shapes = run, method, domains, shapes
-        self.labeler, self.facts = labeler, facts
+        """There are `samples`, in -1..1, and `levels` for both domains, even if there is one generator."""
+        self.run, self.generators, self.samples, self.levels, self.shapes = run, generators, samples, levels, shapes
+        self.labeler, self.facts, self.advice = labeler, facts, ""
         self.steps, self._shown = 0, -math.inf
-        self.samples = []
-        for one in (loader.images for loader in method.loaders):
-            count = min(max(2**20 // one.take(torch.arange(1))[0][0, 0].numel(), 3), 256)
-            self.samples.append(as_signed(one.take(torch.arange(min(count, len(one))))[0]).to(run.ranks.device))
 
     def saved(self, position: Position) -> None:
         self.steps = position.step
@@ -56,12 +51,11 @@ class Monitor:
 
     @torch.no_grad()
     def publish(self, finished: bool) -> dict[str, Any]:
-        assert self.method.ema is not None
-        run, generators = self.run, self.method.ema.network
+        run = self.run
         faults: dict[str, str] = {}
         sound, sentences, rows = {}, [], []
-        for side, (name, generator, x) in enumerate(zip(NAMES, generators, self.samples, strict=True)):
-            made = _translated(generator, x)
+        for side, (name, generator, x) in enumerate(zip(NAMES, self.generators, self.samples, strict=False)):
+            made = translated(generator, x)
             fault, sentence = fault_of(x, made, self.samples[1 - side])
             sentences.append(f"{name} {sentence}.")
             rows += [(x + 1) / 2, (made + 1) / 2]
@@ -71,13 +65,18 @@ class Monitor:
             elif finished:
                 sentences[-1] += self._set_aside(name, content)
             faults |= {name: fault} if fault else {}
-        summary = self.facts | {"steps": self.steps} | self._figures(rows[0], rows[1], finished)
-        reason = " ".join(sentences)
+        if len(self.generators) == 1:
+            rows.append((self.samples[1] + 1) / 2)
+            run.set_aside_inherited(run.out / NAMES[1])
+        summary = self.facts | {"steps": self.steps}
+        summary |= self._figures(rows[0], rows[1], finished) | summary  # figures from held-out images stand
+        reason = " ".join(sentences) + self.advice
         if faults and finished:
             reason += " Try more --steps, another --seed or --arch, or a --labeler; and check that the folders differ."
         image = sheet(rows)
         write_whole(run.folder / f"samples/{self.steps:07}.png", as_png(image))
-        note = "From the top: source images, their translations, target images, and theirs."
+        last = "target images, and theirs" if len(self.generators) > 1 else "and what they should look like"
+        note = f"From the top: source images, their translations, {last}."
         sections = [page.Section("Samples", note, page.inline_image(image)), page.curves(run.history())]
         report = page.render(run.out.name, reason if finished else f"Still training. {reason}", summary, sections)
         if not finished:
@@ -103,7 +102,7 @@ class Monitor:
         return f" It is set aside in {run.folder}.{earlier}"
 
     def _card(self, side: int) -> GeneratorCard:
-        given, made = self.domains[side].levels, self.domains[1 - side].levels
+        given, made = self.levels[side], self.levels[1 - side]
         return GeneratorCard(
             architecture=self.shapes[side],
             preprocessing=Intensities(input_range=given, output_range=given and (made or given)),
@@ -111,7 +110,8 @@ class Monitor:
         )
 
 
-def _translated(generator: Generator, x: Tensor) -> Tensor:
+@torch.no_grad()
+def translated(generator: Generator, x: Tensor) -> Tensor:
     padded = pad_for(x.permute(0, 2, 3, 1), generator.multiple, generator.smallest).permute(0, 3, 1, 2)
     parts = padded.split(max(2**18 // padded[0, 0].numel(), 1))
     return torch.cat([generator(part) for part in parts])[..., : x.shape[2], : x.shape[3]]

@@ -10,6 +10,7 @@ import torch
 from cyca.config.options import BatchNormStatistics, parse_range, refuse_unused
 from cyca.models.checkpoints.format import Intensities, load_generator
 from cyca.models.checkpoints.spec import ModelSpec
+from cyca.models.generators import Generator
 from cyca.translation.runtime.translator import Translator
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class OpenedGenerator(NamedTuple):
     translator: Callable[..., AnyTranslator]  # from a sample and the job's size, as `Translator` takes them
     intensities: Intensities
     settings: dict[str, Any]  # that decide its results, beside the file itself
+    network: Generator | None = None  # where cyca knows its architecture
 
 
 def open_generator(
@@ -47,4 +49,4 @@ def open_generator(
     if card.architecture.norm == "batch" and batch_norm is None and card.recipe.get("name") == "imported":
         log.info("Using stored batch-norm statistics. For pix2pix's test.py results, add --batch-norm image.")
     translator = functools.partial(Translator, checkpoint.network, device, precision, tile)
-    return OpenedGenerator(translator, card.preprocessing, card.model_dump(mode="json"))
+    return OpenedGenerator(translator, card.preprocessing, card.model_dump(mode="json"), checkpoint.network)

@@ -16,8 +16,9 @@ from cyca.models.backbones import SMALL_SIDE
 from cyca.models.base import make_preprocessing
 from cyca.models.generators import GeneratorShape
 from cyca.models.small import Size
+from cyca.models.trunks import WIDTH
 
-LIGHT_SHORT_SIDE = 400  # about where the light generator looks at a frame
+LIGHT_SHORT_SIDE, REDRAW_SHORT_SIDE = 400, 300  # about where those generators look at a frame
 PAPER_WIDTH = 64
 # A generator that is narrower than the papers' has to learn in far fewer steps.
 NARROW = {"learning_rate": 6e-4, "critic_rate": 6e-4, "critic_width": 32, "average_decay": 0.98}
@@ -80,14 +81,16 @@ def _has_colour(sample: Sample) -> bool:
 
 def generator_shapes(arch: str, domains: Sequence[Domain]) -> list[GeneratorShape]:
     small = any(domain.is_small for domain in domains)
-    match = re.fullmatch(r"light|resnet(?:_?(\d{1,2})(?:blocks)?)?", arch.strip().lower())
+    match = re.fullmatch(r"light|redraw|resnet(?:_?(\d{1,2})(?:blocks)?)?", arch.strip().lower())
     if not match or int(match[1] or 0) > 64:
         raise UsageError(
-            f"--arch: there is no generator {arch!r}. Choose light, resnet (a small one), resnet6 or resnet9."
+            f"--arch: there is no generator {arch!r}. Choose light, redraw, resnet (a small one), resnet6 or resnet9."
         )
     sizes: dict[str, Any] = (
         {"width": PAPER_WIDTH, "depth": int(match[1])} if match[1] else {"width": 16, "depth": 2 if small else 4}
     )
+    if match[0] == "redraw":
+        return [_redraw_shape(*domains)]
     shapes = []
     for domain, other in domains, domains[::-1]:
         if match[0] == "light":
@@ -96,6 +99,14 @@ def generator_shapes(arch: str, domains: Sequence[Domain]) -> list[GeneratorShap
             GeneratorShape.model_validate(sizes | {"in_channels": domain.channels, "out_channels": other.channels})
         )
     return shapes
+
+
+def _redraw_shape(source: Domain, target: Domain) -> GeneratorShape:
+    if min(*source.size, *target.size) <= SMALL_SIDE:
+        raise UsageError(f"--arch redraw is for photos of over {SMALL_SIDE} pixels a side. For these, choose resnet.")
+    shrink = min(max(round(min(source.size) / REDRAW_SHORT_SIDE), 1), 16)
+    fields = {"family": "redraw", "width": WIDTH, "depth": 1, "norm": "none", "shrink": shrink}
+    return GeneratorShape.model_validate(fields | {"out_channels": target.channels})
 
 
 def stored_sizes(

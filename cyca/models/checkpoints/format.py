@@ -26,7 +26,7 @@ from cyca.models.folders.base import form_of
 from cyca.models.folders.files import blaming, first_fault, kind_in
 from cyca.models.generators import Generator, GeneratorShape, build_generator
 
-FORMAT_VERSION = 4  # the newest; a file gets the oldest that can describe it, so that earlier releases open it
+FORMAT_VERSION = 5  # the newest; a file gets the oldest that can describe it, so that earlier releases open it
 MAX_CLASSES = 100_000
 METADATA_KEY = "cyca"
 AUXILIARY = "aux_classifier."  # torchvision's second head, which only its training loss reads
@@ -47,6 +47,10 @@ class GeneratorCard(BaseModel, frozen=True, extra="forbid"):
     architecture: GeneratorShape
     preprocessing: Intensities = Intensities()
     recipe: dict[str, Any] = Field(default_factory=dict)
+
+    @field_serializer("format_version")
+    def _version(self, stated: int) -> int:
+        return 5 if self.architecture.family == "redraw" else 1
 
 
 @dataclass(frozen=True)

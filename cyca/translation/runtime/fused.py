@@ -68,6 +68,15 @@ class FusedOps:
         count, height, width, channels = x.shape
         return Features((count, 2 * height, 2 * width, channels), doubling(interpolate, height), doubles=x)
 
+    def pool(self, x: Features) -> Features:
+        def rows(start: int, stop: int) -> Tensor:
+            first = max(start - 1, 0)
+            band = self.route.values(x, (2 * first, 2 * stop)).permute(0, 3, 1, 2)
+            return PlainOps().pool(band).permute(0, 2, 3, 1)[:, start - first :].contiguous()
+
+        count, height, width, channels = x.shape
+        return self.realise(Features((count, height // 2, width // 2, channels), rows), self._needs_bounds)
+
     def tanh(self, x: Features) -> Features:
         def rows(start: int, stop: int) -> Tensor:
             # The kernels work along channels, and here there are three at most.

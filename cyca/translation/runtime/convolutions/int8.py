@@ -1,10 +1,12 @@
 """oneDNN's 8-bit convolutions, for the residual blocks."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from cyca.models.ops import Layer
 from cyca.translation.runtime.convolutions.floating import banded
@@ -41,6 +43,8 @@ class Int8:
         (x,), layer = parts, self.layer
         assert x.shape[0] == 1, "each image needs its own range"
         low, high = _bounds(x)
+        if 0 < x.slope < 1:  # a leaky ReLU must be applied before the zero is moved
+            x = Features(x.shape, functools.partial(self._values, x))
         steps = (high - low).clamp_(min=1e-6) / 255
         widest, needed = steps.amax(1, keepdim=True), PIXELS_FOR_OWN_STEPS / (x.shape[1] * x.shape[2])
         own_steps = bool(widest**2 / steps.square().mean() > min(needed, SAVING_FOR_OWN_STEPS))
@@ -57,6 +61,9 @@ class Int8:
 
         rows = banded(convolve, x.shape[1], layer)
         return Features(layer.output_shape(x.shape), rows, gain=1.0 if own_steps else stretch)
+
+    def _values(self, x: Features, start: int, stop: int) -> Tensor:
+        return self.route.values(x, (start, stop))
 
     def _pack(self, steps: Tensor, with_sums: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         scales = (self.largest * steps).amax(1).clamp_(min=1e-20) / 127
@@ -85,9 +92,9 @@ class Int8:
 
 def _bounds(x: Features) -> tuple[Tensor, Tensor]:
     """[N, C] each: the least and the greatest value of every channel. After a ReLU the least is taken as 0."""
-    assert x.moments is not None and x.slope in (0, 1)
+    assert x.moments is not None
     low, high = x.moments[:, :, 2].amin(1), x.moments[:, :, 3].amax(1)
     if x.affine is not None:
         ends = torch.addcmul(x.affine[:, 1], torch.stack([low, high]), x.affine[:, 0])
         low, high = ends.amin(0), ends.amax(0)
-    return (low, high) if x.slope else (torch.zeros_like(low), high.relu())
+    return F.leaky_relu(low, x.slope) if x.slope else torch.zeros_like(low), F.leaky_relu(high, x.slope)
