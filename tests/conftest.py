@@ -39,6 +39,11 @@ def teachers_offline(monkeypatch):
     monkeypatch.setattr(Foundation, "_fetched", fake_teachers.offline)
 
 
+@pytest.fixture(autouse=True)
+def small_inception(monkeypatch):
+    monkeypatch.setattr("cyca.translation.inception.SIZE", (75, 75))
+
+
 @pytest.fixture
 def as_large_job(monkeypatch):
     """However few and small the images are, they take the routes of a large job."""

@@ -24,6 +24,8 @@ from cyca.methods.adda import Adda, Adversarial
 from cyca.methods.supervised import Supervised
 
 SCENES = "--src scenes --tgt hazy --out work/m.safetensors --steps 10 --config"
+ONE_WAY = "train translator --src large --out work/out --steps 4 --config one.toml"
+SLOW = {("augment mada", "cuda"), ("redraw", "mps"), ("cut", "mps"), ("copy", "mps")}
 COMMANDS = {name: command.replace(" --device cpu", "") for name, command in JOBS.items() if name != "export"} | {
     "translate in tiles": "translate --src scenes/images --ckpt g.pth --tile 32 --out work/out --labeler m.safetensors",
     "predict classes": "predict --src src --ckpt m.safetensors",
@@ -40,6 +42,9 @@ COMMANDS = {name: command.replace(" --device cpu", "") for name, command in JOBS
     "estimate": "eval --ckpt m.safetensors --tgt tgt --src src",
     "segmenter": f"adapt {SCENES} few.toml",
     "frozen segmenter": f"adapt {SCENES} frozen.toml --ckpt segmenter.safetensors",
+    "redraw": f"{ONE_WAY} --tgt large --arch redraw",
+    "cut": f"{ONE_WAY} --tgt large --recipe cut",
+    "copy": f"{ONE_WAY} --teacher g.pth",
     "cycada": f"adapt {SCENES} cycada.toml --recipe cycada",
 }
 
@@ -54,6 +59,7 @@ def inputs(in_empty_folder):
         "backbone.toml",
         f'arch = "test_resnet"\npretrained = false\ntrained_gmacs = 0.001\nfitted_teacher = true\n{few}',
     )
+    write("one.toml", "pretrained = false\nbatch_size = 1\ncrop = 32")
     write("alone.toml", few), write("student.toml", f'arch = "lenet"\n{few}')
     write("cycada.toml", f"{few}[source]\nbatch_size = 4\n[translator]\nbatch_size = 2\ncritic_width = 4\nanchor = 50")
 
@@ -77,7 +83,7 @@ def on(kind, command, status=0, **options):
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        pytest.param(name, kind, marks=[pytest.mark.slow] * ((name, kind) == ("augment mada", "cuda")))
+        pytest.param(name, kind, marks=[pytest.mark.slow] * ((name, kind) in SLOW))
         for name in COMMANDS
         for kind in ("cuda", "mps")
     ],

@@ -79,9 +79,10 @@ def note_weights():
         JOBS["adapt"].replace("--src src", "--classes across,down").replace("adapt.toml", "model.toml"),
         JOBS["adapt"].replace("--src src --tgt tgt", "--ckpt segmenter.safetensors --tgt hazy/images"),
         JOBS["train translator"],
+        "train translator --src hazy/images --teacher g.pth --out work/out --steps 12",
         JOBS["train model"].replace("model.toml", "mada.toml"),
     ],
-    ids=["model", "adapt", "segmenter", "cycada", "teachers", "masks", "translator", "mada"],
+    ids=["model", "adapt", "segmenter", "cycada", "teachers", "masks", "translator", "copy", "mada"],
 )
 def test_ranks_keep_equal_weights(command):
     write("mada.toml", 'recipe = "mada"\nbatch_size = 4\nascent_steps = 2\nautoencoder_steps = 2')

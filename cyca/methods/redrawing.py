@@ -27,10 +27,16 @@ class Redraw(Generation, frozen=True):
     critic_rate: Positive = setting(2e-3, "The discriminator's rate.")
     muon: Weight = muon_setting()
     adversarial: Weight = setting(1.0, "The weight of the GAN loss.")
-    content: Weight = setting(1.0, "The weight of keeping the deepest features' directions.")
-    change: Weight = setting(0.3, "The weight of the price on places that change.")
+    content: Weight = setting(0.5, "The weight of keeping the deepest features' directions.")
+    change: Weight = setting(0.15, "The weight of the price on places that change.")
+    overshoot: Weight = setting(3.0, "The weight of values beyond black and white, which would be blown out.")
     identity: Weight = setting(1.0, "The weight of leaving the target's own images as they are.")
     semantic: Weight = setting(0.2, "The weight of L_sem, by which the labeler's predictions must not change.")
+
+
+class _Unclipped(TrainingOps):
+    def clipped(self, x: Tensor) -> Tensor:
+        return x
 
 
 class Redrawing(OneWay):
@@ -56,13 +62,15 @@ class Redrawing(OneWay):
         ]
 
     def step(self, batch: Batch, progress: Tensor, update: Update) -> Losses:
-        generator, ops, settings = self.generators[0], TrainingOps(), self.settings
+        generator, ops, settings = self.generators[0], _Unclipped(), self.settings
         x, y = (_coloured(mirrored_at_random(batch[name])) for name in ("x0", "x1"))
         count, given = len(x), torch.cat([x, y])
         with torch.no_grad():
             maps = generator.trunk.run(ops, given)
         both = count + bool(settings.identity) * -(-count // 4)  # a few of the target's images suffice for that
         made = _coloured(generator.draw(ops, given[:both], [one[:both] for one in maps]).float())
+        beyond = made - made.detach().clamp(-1, 1)
+        made = made - beyond.detach()  # clipped, but with the gradient of what is not
         fake = made[:count]
         seen = generator.trunk.run(ops, fake)[1:]
         losses = {
@@ -70,6 +78,7 @@ class Redrawing(OneWay):
             "content": 1 - F.cosine_similarity(seen[-1].float(), maps[-1][:count].float()).mean(),
             "change": price_of_change(_coloured(resize_image(x, generator.shape.out_channels, x.shape[2:])), fake),
         }
+        losses["overshoot"] = beyond.square().mean()
         if settings.identity:
             losses["identity"] = F.l1_loss(made[count:], given[count:both])
         if self.labeler is not None:

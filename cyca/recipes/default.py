@@ -138,7 +138,7 @@ _REDRAW = Recipe(
     TrainLabeler(),
     HoldOutImages(),
     FindRegions(),
-    TrainOneGenerator(GeneratorDefaults({"steps": 4000, "muon": 0.6}), Redrawing, ("redraw",)),
+    TrainOneGenerator(GeneratorDefaults({"steps": 4000, "muon": 0.4}), Redrawing, ("redraw",)),
 )
 TRANSLATOR = Recipe(
     TrainLabeler(),
