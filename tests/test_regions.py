@@ -2,15 +2,18 @@
 
 import pytest
 import torch
+from helpers import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from cyca.models.base import Preprocessing
+from cyca.models.checkpoints.format import load_own_model
 from cyca.selection.overlap import estimate_miou, expected_miou
+from cyca.teachers import frames as labelling
 from cyca.teachers import regions
 from cyca.teachers.regions import Frame, Regions
-from cyca.teachers.witnesses import Witness
+from cyca.teachers.witnesses import Witness, renormalised
 
 
 def one_hot(mask, classes=3):
@@ -39,6 +42,27 @@ def test_cleaning_mends_a_wrong_patch_and_leaves_thin_things_and_borders_to_the_
     cleaned, trusted = (one.argmax(1) for one in Regions(frames)(frames[0]))
     assert (trusted != truth)[:, :30].sum() < 0.2 * 16 * 12 and trusted[:, 30:].equal(said[:, 30:])
     assert cleaned[:, 34].eq(2).all()
+
+
+def test_a_witness_whose_steady_errors_hold_up_does_not_displace_the_model():
+    """The ground is of two kinds. The rival takes one of them for the box, and the model only slips here and there."""
+    torch.manual_seed(0)
+    kinds = (torch.arange(64) // 24).expand(1, 64, 64)
+    cells = F.avg_pool2d(torch.tensor([[0.0, 1.5], [0, 0], [4, 0]])[kinds].movedim(-1, 1), 8)
+    slips = F.interpolate((torch.rand(1, 1, 8, 8) < 0.04).float(), 64)[:, 0].bool()
+    said = {"model": (kinds == 2) ^ slips, "rival": kinds != 1}
+    preprocessing = Preprocessing(size=(64, 64), mean=(0,), std=(1,))
+    witnesses = [Witness(name, lambda x, mask=mask: 3 * one_hot(mask, 2), preprocessing) for name, mask in said.items()]
+    best = labelling._best_of(witnesses, lambda x: cells + 0.5 * torch.randn_like(cells), torch.rand(6, 1, 64, 64))
+    assert best.name == "model"
+
+
+def test_new_batch_statistics_are_not_tried_on_a_decoder_alone():
+    model = load_own_model(ROOT / "tests/formats/segmenter-v1.safetensors").network
+    x = torch.rand(4, 3, *model.preprocessing.size)
+    assert len(renormalised(model, x)) == 1
+    model.freeze(0)
+    assert renormalised(model, x) == []
 
 
 def test_the_colours_gaussians_are_the_classes_own():

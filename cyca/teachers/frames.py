@@ -107,7 +107,10 @@ def _frames(
 
 
 def _best_of(witnesses: Sequence[Witness], eyes: Eyes, trial: Tensor) -> Witness:
-    """The one whose masks hold up best under cleaning."""
+    """The one whose masks hold up best under cleaning, of those whose classes come out as clear as the first's.
+
+    Steady errors hold up too, but they put unlike things in one class.
+    """
     if len(witnesses) == 1:
         return witnesses[0]
     features, merits = list(map(eyes, trial.split(1))), []
@@ -116,13 +119,17 @@ def _best_of(witnesses: Sequence[Witness], eyes: Eyes, trial: Tensor) -> Witness
             Frame(_evenly_sure(witness.shares(x)[0]), one, x) for x, one in zip(trial.split(1), features, strict=True)
         ]
         regions, masks = Regions(frames), torch.cat([frame.shares.max(1).indices for frame in frames])
-        ious, weights = expected_ious(_evenly_sure(torch.cat([regions(frame)[0] for frame in frames]), 1), masks)
-        merits.append((ious * (regions.say > 0.5), weights))  # a thin class is not cleaned, so it always holds up
+        cleaned = torch.cat([regions(frame)[0] for frame in frames])
+        (held, weights), (clear, _) = (
+            expected_ious(_evenly_sure(cleaned, 1), masks),
+            expected_ious(cleaned, cleaned.max(1).indices),
+        )
+        merits.append((torch.stack([held, clear]) * (regions.say > 0.5), weights))  # a thin class always holds up
     # A class that any of them sees counts for all, or one would win by overlooking the hard ones.
     weights = torch.stack([weights for _, weights in merits]).amax(0)
-    scores = torch.stack([ious @ weights / weights.sum() for ious, _ in merits])
-    scores[0] += HEAD_START
-    return witnesses[int(scores.argmax())]
+    held, clear = torch.stack([ious @ weights / weights.sum() for ious, _ in merits], 1)
+    held[0] += HEAD_START
+    return witnesses[int(held.where(clear >= clear[0], -1).argmax())]
 
 
 def _evenly_sure(shares: Tensor, sure: float = 0.8) -> Tensor:

@@ -101,10 +101,14 @@ def witness_of(name: str, model: TaskModel, mixed: bool = True) -> Witness:
 
 @torch.no_grad()
 def renormalised(model: TaskModel, frames: Tensor, mixed: bool = True) -> list[Witness]:
-    """The model with the batch statistics of these frames (AdaBN; Li et al., 2016), if it has any."""
+    """The model with the batch statistics of these frames (AdaBN; Li et al., 2016), if its encoder has any.
+
+    A decoder's statistics alone say mostly how large each class is. New ones would force the source's areas on these.
+    """
     twin = snapshot(model)
     frozen = set(twin.frozen_modules())
-    if not (norms := [one for one in twin.modules() if isinstance(one, nn.BatchNorm2d) and one not in frozen]):
+    norms = [one for one in twin.modules() if isinstance(one, nn.BatchNorm2d) and one not in frozen]
+    if set(norms) <= set(twin.head.modules()):
         return []
     for norm in norms:
         norm.reset_running_stats()
