@@ -53,7 +53,8 @@ def changes(frames: np.ndarray) -> torch.Tensor:
 def flicker() -> None:
     """The video is lossless in and out, so that no codec hides any."""
     given = frames_of(source := clip(work / "in.mkv", args.frames[0], "ffv1", "bgr0"))
-    moved = F.max_pool2d(changes(given).amax(3), 2 * STILL_REACH + 1, 1, STILL_REACH)
+    moved = F.max_pool2d(changes(given).amax(3), (2 * STILL_REACH + 1, 1), 1, (STILL_REACH, 0))
+    moved = F.max_pool2d(moved, (1, 2 * STILL_REACH + 1), 1, (0, STILL_REACH))
     still = moved <= STILL_LEVELS
     (work / "frames").mkdir()
     for index, frame in enumerate(given):
