@@ -99,7 +99,7 @@ def run(part: str, seed: int) -> dict:
         trained("train", first := seed if args.source_seed is None else args.source_seed)
         ckpt = before = output("train", first)
         if part == "onnx" and not (ckpt := before.with_suffix(".onnx")).exists():
-            summary_of("export", "--ckpt", before, "--out", ckpt)
+            summary_of("export", "--ckpt", before, "--out", ckpt, "--bare")
         options = [
             "--ckpt",
             ckpt,

@@ -44,6 +44,20 @@ def test_cleaning_mends_a_wrong_patch_and_leaves_thin_things_and_borders_to_the_
     assert cleaned[:, 34].eq(2).all()
 
 
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+@pytest.mark.parametrize(("doubt", "is_cleaned"), [(0.02, False), (0.2, True)])
+def test_a_model_whose_doubts_lie_at_borders_alone_is_not_overruled(doubt, is_cleaned, smoothing):
+    """It sees a patch that the features do not."""
+    truth = (torch.arange(64) >= 36).expand(1, 64, 64).long()
+    said = truth.clone()
+    said[:, 8:24, 8:16] = 1
+    doubts = torch.full([64, 64], doubt)
+    doubts[:, 32:40], doubts[56:, :32] = 0.4, 0
+    shares = (1 - smoothing) * torch.lerp(one_hot(said, 2), 1 - one_hot(said, 2), doubts) + smoothing / 2
+    frames = [frame._replace(shares=shares) for frame in frames_of(truth, said)]
+    assert Regions(frames)(frames[0])[1].argmax(1).equal(said) != is_cleaned
+
+
 def test_a_witness_whose_steady_errors_hold_up_does_not_displace_the_model():
     """The ground is of two kinds. The rival takes one of them for the box, and the model only slips here and there."""
     torch.manual_seed(0)

@@ -109,16 +109,17 @@ def _frames(
 def _best_of(witnesses: Sequence[Witness], eyes: Eyes, trial: Tensor) -> Witness:
     """The one whose masks hold up best under cleaning, of those whose classes come out as clear as the first's.
 
-    Steady errors hold up too, but they put unlike things in one class.
+    Steady errors hold up too, but they put unlike things in one class. If the first is at home here, it has no rival.
     """
     if len(witnesses) == 1:
         return witnesses[0]
     features, merits = list(map(eyes, trial.split(1))), []
     for witness in witnesses:
-        frames = [
-            Frame(_evenly_sure(witness.shares(x)[0]), one, x) for x, one in zip(trial.split(1), features, strict=True)
-        ]
+        shares = [witness.shares(x)[0] for x in trial.split(1)]
+        frames = list(map(Frame, map(_evenly_sure, shares), features, trial.split(1), strict=True))
         regions, masks = Regions(frames), torch.cat([frame.shares.max(1).indices for frame in frames])
+        if not merits and not regions.finds_lost(torch.cat(shares)):
+            return witness
         cleaned = torch.cat([regions(frame)[0] for frame in frames])
         (held, weights), (clear, _) = (
             expected_ious(_evenly_sure(cleaned, 1), masks),

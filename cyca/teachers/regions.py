@@ -22,6 +22,7 @@ LEAST_SHARE, LEAST_CELL_SHARE = 3e-3, 0.15  # under these, a pixel's or a cell's
 COLOUR_WEIGHT, COLOUR_RIDGE, LEAST_COLOUR_LOGIT, LEAST_COLOURS = 0.3, 0.02, -5.0, 20
 THIN, SOLID = 0.4, 0.6  # of its cells that a class fills. The features cannot place a thinner one.
 SLIVER, PATCH = 0.35, 0.6  # of a cell's area that changes. Less is a border that moved, which the model draws better.
+INSIDE, AT_HOME = 0.97, 0.22  # of a cell in one class; and of the doubt in other cells, that a model has in those
 OWN_SHARE = 0.25  # of the probabilities that models are judged by. The rest are the cleaned ones.
 FEW_POINTS = 20  # of a class in one frame, which then counts half
 LEAST_MIX_UP = 0.3  # of a predicted class in one frame. Less lies along its borders, and says nothing of other frames.
@@ -64,6 +65,17 @@ class Regions:
             self._lines = weight, bias + filled.mean((0, 2, 3)).clamp(min=1e-6).log()
             self._gaussians = _gaussians(_rows(colours / self._colour_spread), labels.flatten(), shares.shape[1])
             shares = self._cleaned(first, features, colours) if done < ROUNDS - 1 else shares
+        self._is_inside = filled.amax(1) > INSIDE
+        self.is_needed = self.finds_lost(first)
+
+    def finds_lost(self, shares: Tensor) -> bool:
+        """Whether a model that gives these probabilities for the frames has doubts inside regions too.
+
+        One that knows its images has them at borders alone. It is then better than any Gaussian, and cleaning harms it.
+        """
+        doubts = 1 - pooled(shares.amax(1, keepdim=True), self._is_inside.shape[1:])[:, 0]
+        doubts = doubts - doubts.quantile(0.01)  # what label smoothing leaves everywhere
+        return not doubts[self._is_inside].mean() < AT_HOME * doubts[~self._is_inside].mean()
 
     def __call__(self, frame: Frame) -> tuple[Tensor, Tensor]:
         """Probabilities to judge models by. Then those to teach: cleaned in patches, and the model's own elsewhere."""
@@ -71,7 +83,7 @@ class Regions:
         cleaned = self._cleaned(shares, self._projected(frame.features), _colours(frame))
         changed = (cleaned.max(1, True).indices != shares.max(1, True).indices).float()
         changed = F.avg_pool2d(pooled(changed, [3 * side for side in frame.features.shape[2:]]), 3, 1, 1)
-        trust = ((F.max_pool2d(changed, 3, 1, 1) - SLIVER) / (PATCH - SLIVER)).clamp(0, 1)
+        trust = ((F.max_pool2d(changed, 3, 1, 1) - SLIVER) / (PATCH - SLIVER)).clamp(0, 1) * self.is_needed
         return torch.lerp(cleaned, shares, OWN_SHARE), torch.lerp(shares, cleaned, resized(trust, size))
 
     def _corrected(self, shares: Tensor) -> Tensor:
