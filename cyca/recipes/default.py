@@ -81,11 +81,7 @@ _SOURCE_FREE = Recipe(
 )
 # A fine class fills no cell of the backbone's, so it cannot be pasted.
 _STUDENT = for_segmenter(
-    600,
-    400,
-    {"balance": 0.2},
-    frozen={"balance": 0.2, "dice": 0, "muon": 0},
-    detailed=_FINE | {"steps": 600, "dice": 0.5, "learning_rate": 3e-3, "mixing": 0},
+    600, 400, {"balance": 0.2}, detailed=_FINE | {"steps": 600, "learning_rate": 3e-3, "mixing": 0}
 )
 _STUDENT = replace(_STUDENT, large=_STUDENT.large | {"balance": 0.35, "dice": 0.5, "muon": 0.3})
 _TAUGHT_MASKS = Recipe(
