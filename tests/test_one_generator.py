@@ -139,8 +139,8 @@ def test_cut_writes_one_generator_and_sets_an_earlier_way_back_aside(photos, bac
 @pytest.mark.parametrize("options", [{}, {"blur_down": True, "blur_up": True}])
 def test_pruning_finds_a_narrow_generator_inside_a_wide_one(options):
     """Each of the wide one's channels is there four times over, and its last block does nothing."""
-    narrow, x = build_generator(GeneratorShape(width=3, depth=1, **options)).initialise(0), torch.rand(2, 3, 32, 32)
-    wide = build_generator(GeneratorShape(width=12, depth=2, **options)).requires_grad_(False)
+    narrow, x = build_generator(GeneratorShape(width=8, depth=1, **options)).initialise(0), torch.rand(2, 3, 32, 32)
+    wide = build_generator(GeneratorShape(width=32, depth=2, **options)).requires_grad_(False)
     for name, tensor in wide.state_dict().items():
         own = narrow.state_dict().get(name, torch.zeros_like(tensor))
         times = [many // few for many, few in zip(tensor.shape, own.shape, strict=True)]
@@ -160,6 +160,7 @@ def test_a_copy_comes_closer_to_its_teacher_on_other_images(photos, network, mon
         )
         found.append(load("b.png"))
     assert psnr(found[2], found[0]) > psnr(found[1], found[0]) + 0.5
+    assert "On images that it trained on" in summary["reason"]
     assert summary["psnr"] == pytest.approx(psnr(found[2], found[0]), abs=1.5)
 
 
@@ -172,6 +173,15 @@ def test_a_program_is_copied_at_its_own_depth(side, backbones, monkeypatch):
     train("--teacher", "g.onnx", "--range", "0:4095", steps=2)
     card = report("info", "g/g_st.safetensors")
     assert card["architecture"]["out_channels"] == 1 and card["preprocessing"]["output_range"] == [0, 4095]
+
+
+@pytest.mark.slow
+def test_light_names_redraw_where_it_leaves_most_of_the_distance(backbones):
+    for seed in range(20):
+        striped = (photo(66, 66, seed=seed) + 90 * np.sin(np.arange(66))[:, None, None]).clip(0, 255).astype(np.uint8)
+        save(f"src/{seed}.png", photo(66, 66, seed=20 + seed)), save(f"tgt/{seed}.png", striped)
+    summary = train("--tgt", "tgt", steps=20, config="batch_size = 2\ncrop = 32\nregions = 2")
+    assert summary["kid_left"] > 0.5 and "--arch redraw" in summary["reason"]
 
 
 def test_options_that_do_not_go_together_are_named(photos, network):

@@ -13,6 +13,7 @@ from torch import Tensor
 from cyca.models.generators import Generator, GeneratorShape, ResnetGenerator
 from cyca.models.ops import Layer, TrainingOps
 
+LEAST_WIDTH = 8
 MOST_PLACES, RIDGE = 30_000, 1e-4
 SPREAD = 0.02  # of the weights before a norm. Their scale changes nothing but how fast they learn.
 
@@ -21,7 +22,8 @@ def pruned_shape(teacher: Generator | None) -> GeneratorShape | None:
     """A quarter as wide and one block shorter, which runs about eight times as fast."""
     if not isinstance(teacher, ResnetGenerator) or (shape := teacher.shape).norm != "instance":
         return None
-    return shape.model_copy(update={"width": -(-shape.width // 4), "depth": max(shape.depth - 1, 0)})
+    width = min(max(shape.width // 4, LEAST_WIDTH), shape.width)
+    return shape.model_copy(update={"width": width, "depth": max(shape.depth - 1, 0)})
 
 
 @torch.no_grad()

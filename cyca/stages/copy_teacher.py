@@ -37,7 +37,7 @@ from cyca.translation.setup import Domain, generator_shapes
 ASKING_FRACTION = 0.2  # of --time
 LEAST_VIEWS = 8
 PRUNED_PIXELS = 2**20  # on which channels are chosen
-VERDICT = "On held-out images it has a PSNR of {psnr:.1f} dB against its teacher."
+VERDICT = "it has a PSNR of {psnr:.1f} dB against its teacher."
 PERFECT_PSNR = 50  # in dB, as a score of 1
 
 
@@ -178,6 +178,7 @@ def run_copy_recipe(
         check_not_input(file, spec.path, *request.files.values())
     identity = request.identity("train translator") | {"--src": source.digest}
     identity |= {"--teacher": [digest_of_file(spec.path), teacher.settings]}
+    identity |= {"--weights": request.weights and digest_of_file(request.files["weights"])}
     with Run(request, identity, files) as run:
         if run.summary is not None:
             return run.summary if run.ranks.is_main else {}

@@ -17,7 +17,7 @@ from cyca.translation.monitor import Monitor, translated
 
 ONE_IN, MOST_HELD_OUT, LEAST_HELD_OUT = 10, 48, 4  # with fewer, the run is judged on what it trains on
 JUDGED_PIXELS, PIXELS_PER_SECOND = 2**22, 4000  # of each domain, in all and for each second of --time
-VERDICT = "On held-out images it leaves {kid_left:.0%} of the distance to --tgt."
+VERDICT = "it leaves {kid_left:.0%} of the distance to --tgt."
 JUDGING_FRACTION = 0.01  # of --time, for the last look
 
 
@@ -27,10 +27,13 @@ def held_out_count(images: int, pixels: int, seconds: float | None) -> int:
     return min(max(min(images // ONE_IN, MOST_HELD_OUT, affordable), LEAST_HELD_OUT), images)
 
 
+def _can_spare(images: int) -> bool:
+    return images >= ONE_IN * LEAST_HELD_OUT
+
+
 def split(images: Dataset, count: int) -> tuple[Dataset, Tensor]:
     """The images to train on, and the held-out ones in -1..1."""
-    rest = torch.arange(count * (len(images) >= ONE_IN * LEAST_HELD_OUT), len(images))
-    return images.part(rest), first_images(images, count)
+    return images.part(torch.arange(count * _can_spare(len(images)), len(images))), first_images(images, count)
 
 
 class HoldOutImages(Stage[TranslatorContext]):
@@ -81,7 +84,8 @@ def train_keeping_best(
     def conclude() -> dict[str, Any]:
         best.look(monitor.steps)
         monitor.facts = monitor.facts | (figures := best.restore())
-        monitor.advice = f" {verdict.format(**figures)} That was its best, at step {figures['best_step']}."
+        judged = "held-out images" if _can_spare(context.summary["source_images"]) else "images that it trained on"
+        monitor.advice = f" On {judged} {verdict.format(**figures)} That was its best, at step {figures['best_step']}."
         return monitor.publish(finished=True)
 
     context.summary = context.run.ranks.on_leader(conclude)

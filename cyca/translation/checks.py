@@ -31,6 +31,10 @@ def _polarity(x: Tensor) -> float:
     return _standardised(x).pow(3).mean((1, 2, 3)).tanh().mean().item()
 
 
+def _correlation(one: Tensor, other: Tensor) -> float:
+    return (_standardised(one) * _standardised(other)).mean().item()
+
+
 def fault_of(before: Tensor, after: Tensor, target: Tensor) -> tuple[str | None, str]:
     """From samples in -1..1: inverted, collapsed, unchanged or None, with a sentence on it."""
     if not after.isfinite().all():
@@ -39,8 +43,9 @@ def fault_of(before: Tensor, after: Tensor, target: Tensor) -> tuple[str | None,
     contrast = [_luma(x).std((1, 2, 3), correction=0).mean().item() for x in (before, after, target)]
     if any(made < 0.2 * min(given, wanted) for given, made, wanted in (variety, contrast)):
         return "collapsed", "has collapsed: its images are blank, or much the same whatever goes in"
-    correlation = (_standardised(before) * _standardised(after)).mean().item()
-    if correlation < -0.2 and abs(_polarity(before) - _polarity(target)) < 0.6:
+    correlation = _correlation(before, after)
+    is_meant = before[:, 0].shape == target[:, 0].shape and _correlation(before, target) < -0.2  # as by a teacher
+    if correlation < -0.2 and not is_meant and abs(_polarity(before) - _polarity(target)) < 0.6:
         return "inverted", f"turns dark into light (correlation {correlation:.2f}), though the domains do not differ so"
     change = (after - like(before, after)).abs().mean().item() / LEVEL
     if change < 0.5:
