@@ -176,12 +176,14 @@ def test_a_program_is_copied_at_its_own_depth(side, backbones, monkeypatch):
 
 
 @pytest.mark.slow
-def test_light_names_redraw_where_it_leaves_most_of_the_distance(backbones):
+@pytest.mark.parametrize("left", [0.2, 0.8])
+def test_light_names_redraw_where_it_leaves_most_of_the_distance(left, backbones, monkeypatch):
+    """A backbone with random weights cannot tell what is left."""
+    monkeypatch.setattr(held_out.Distance, "__call__", lambda _, made: {"kid_left": left})
     for seed in range(20):
-        striped = (photo(66, 66, seed=seed) + 90 * np.sin(np.arange(66))[:, None, None]).clip(0, 255).astype(np.uint8)
-        save(f"src/{seed}.png", photo(66, 66, seed=20 + seed)), save(f"tgt/{seed}.png", striped)
+        save(f"src/{seed}.png", photo(66, 66, seed=seed)), save(f"tgt/{seed}.png", photo(66, 66, seed=20 + seed) // 2)
     summary = train("--tgt", "tgt", steps=20, config="batch_size = 2\ncrop = 32\nregions = 2")
-    assert summary["kid_left"] > 0.5 and "--arch redraw" in summary["reason"]
+    assert summary["kid_left"] == left and ("--arch redraw" in summary["reason"]) == (left > 0.5)
 
 
 def test_options_that_do_not_go_together_are_named(photos, network):
