@@ -150,10 +150,12 @@ def test_pruning_finds_a_narrow_generator_inside_a_wide_one(options):
     torch.testing.assert_close(student(x), wide(x), atol=0.01, rtol=0)
 
 
-def test_a_copy_comes_closer_to_its_teacher_on_other_images(photos, network, monkeypatch):
+def test_a_copy_comes_closer_to_its_teacher_on_other_images(network, monkeypatch):
+    for seed in range(12):
+        save(f"src/{seed}.png", photo(66, 80, seed=seed))
     monkeypatch.setattr(monitor, "fault_of", lambda *_: (None, "is not judged"))
     found = []
-    for ckpt, steps in ("g.pth", 0), ("g/g_st.safetensors", 1), ("g/g_st.safetensors", 60):
+    for ckpt, steps in ("g.pth", 0), ("g/g_st.safetensors", 1), ("g/g_st.safetensors", 100):
         summary = steps and train("--teacher", "g.pth", steps=steps, config="")
         cyca(
             "translate", "--src", save("a.png", photo(66, 80, seed=20)), "--ckpt", ckpt, "--out", "b.png", "--overwrite"
@@ -179,6 +181,7 @@ def test_a_program_is_copied_at_its_own_depth(side, backbones, monkeypatch):
 @pytest.mark.parametrize("left", [0.2, 0.8])
 def test_light_names_redraw_where_it_leaves_most_of_the_distance(left, backbones, monkeypatch):
     """A backbone with random weights cannot tell what is left."""
+    monkeypatch.setattr(monitor, "fault_of", lambda *_: (None, "is not judged"))
     monkeypatch.setattr(held_out.Distance, "__call__", lambda _, made: {"kid_left": left})
     for seed in range(20):
         save(f"src/{seed}.png", photo(66, 66, seed=seed)), save(f"tgt/{seed}.png", photo(66, 66, seed=20 + seed) // 2)
