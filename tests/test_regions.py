@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from cyca.models.base import Preprocessing
 from cyca.models.checkpoints.format import load_own_model
 from cyca.selection.overlap import estimate_miou, expected_miou
+from cyca.stages.estimate_masks import is_clear_gain
 from cyca.teachers import frames as labelling
 from cyca.teachers import regions
 from cyca.teachers.regions import Frame, Regions
@@ -119,6 +120,10 @@ def test_slips_along_the_borders_of_a_given_mask_correct_nothing_and_a_mix_up_do
     slipped[..., 20:22] = 0
     torch.testing.assert_close(regions._corrections(one_hot(said), slipped), torch.eye(3))
     assert regions._corrections(one_hot(said), mixed_up)[2, 1] > 0.49
+
+
+def test_a_poor_model_must_gain_more_points_than_a_good_one():
+    assert [is_clear_gain(old, old + 0.02) for old in (0.5, 0.85)] == [False, True] and not is_clear_gain(0.98, 0.984)
 
 
 def test_the_expected_overlap_is_the_true_one_where_the_teachers_are_sure():

@@ -142,9 +142,7 @@ TRANSLATOR = Recipe(
     TrainGenerators(_GENERATORS),
     instead=[(lambda context: context.shapes[0].family == "redraw", _REDRAW)],
 )
-COPY = Recipe(
-    AskTeacher(), TrainCopy({"steps": 2000, "batch_size": 1, "crop": 512, "learning_rate": 6e-4, "muon": 1})
-)
+COPY = Recipe(AskTeacher(), TrainCopy({"steps": 2000, "batch_size": 1, "crop": 512, "learning_rate": 6e-4, "muon": 1}))
 
 # Random transforms do what the auto-encoder's term is for.
 AUGMENT = AugmentRecipe(

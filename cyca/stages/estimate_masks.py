@@ -13,8 +13,13 @@ from cyca.stages.estimate import can_keep, check_student
 from cyca.stages.model_run import ModelContext
 from cyca.tasks.segmentation.referee import Onlooker
 
-LEAST_GAIN = 0.005  # of the estimated mIoU. Less is what copying the teachers' own errors earns.
+# Of the estimated mIoU, and of what it falls short by. Less is what copying the teachers' own errors earns.
+LEAST_GAIN, LEAST_MENDED = 0.005, 0.06
 UNCHECKED_SAY = 0.1  # of a thin class against a student. There its tutor is judged by itself, and cannot be matched.
+
+
+def is_clear_gain(old: float, new: float) -> bool:
+    return new - old > max(LEAST_GAIN, LEAST_MENDED * (1 - old))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -29,7 +34,7 @@ class SelectSegmenter(Select):
         old, new = (Estimate(*ious.sum(1).tolist()) for ious in (before, after))
         reason = f"The estimated mIoU went from {old.score:.1%} to {new.score:.1%}."
         if can_keep(context):
-            improved, figures, sides = new.score - old.score > LEAST_GAIN, decision.figures, decision.sides
+            improved, figures, sides = is_clear_gain(old.score, new.score), decision.figures, decision.sides
             reason = f"Adapting changed {figures['answers_changed']:.1%} of the predictions. {reason}"
             reason += "" if improved else " That is no evidence that adapting helped."
         else:

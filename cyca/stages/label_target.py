@@ -19,7 +19,7 @@ from cyca.models.checkpoints.format import load_own_model
 from cyca.selection.overlap import estimate_miou
 from cyca.stages.base import DONE, Stage
 from cyca.stages.estimate import can_keep
-from cyca.stages.estimate_masks import LEAST_GAIN
+from cyca.stages.estimate_masks import is_clear_gain
 from cyca.stages.fit import Adapt, TrainSourceModel
 from cyca.stages.model_run import ModelContext, run_model_recipe
 from cyca.stages.prepare import transforms_for
@@ -199,4 +199,4 @@ def _has_lesson(context: ModelContext) -> bool:
     found = context.labelling
     masks = found.first, found.masks[: len(found.reference)]
     old, new = (estimate_miou(found.reference, one, found.checked).score for one in masks)
-    return new - old > LEAST_GAIN
+    return is_clear_gain(old, new)
