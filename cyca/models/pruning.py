@@ -19,7 +19,7 @@ SPREAD = 0.02  # of the weights before a norm. Their scale changes nothing but h
 
 
 def pruned_shape(teacher: Generator | None) -> GeneratorShape | None:
-    """A quarter as wide and one block shorter, which runs about eight times as fast."""
+    """A quarter as wide and one block shorter, which runs six to eight times as fast."""
     if not isinstance(teacher, ResnetGenerator) or (shape := teacher.shape).norm != "instance":
         return None
     width = min(max(shape.width // 4, LEAST_WIDTH), shape.width)
