@@ -131,7 +131,7 @@ ODD_TENSORS = [
     lambda tensor: tensor.flatten(),
     lambda tensor: tensor.sum(),
     lambda tensor: tensor[None],
-    lambda tensor: tensor[:0],
+    lambda tensor: torch.atleast_1d(tensor)[:0],
     lambda tensor: tensor.long(),
     lambda tensor: tensor.half(),
     lambda tensor: tensor.bool(),

@@ -33,7 +33,7 @@ class OneWay(Method):
         super().__init__()
         self.loaders, self.settings = loaders, settings
         self.generators: Any = nn.ModuleList([generator])
-        self.generators.to(device, memory_format=torch.channels_last)
+        self.generators.to(device).to(memory_format=torch.channels_last)
         self.ema = Ema(self.generators, settings.average_decay)
         self.prepare(0, 0)
 

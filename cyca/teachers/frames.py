@@ -113,7 +113,8 @@ def _best_of(witnesses: Sequence[Witness], eyes: Eyes, trial: Tensor) -> Witness
     """
     if len(witnesses) == 1:
         return witnesses[0]
-    features, merits = list(map(eyes, trial.split(1))), []
+    features = list(map(eyes, trial.split(1)))
+    merits: list[tuple[Tensor, Tensor]] = []
     for witness in witnesses:
         shares = [witness.shares(x)[0] for x in trial.split(1)]
         frames = list(map(Frame, map(_evenly_sure, shares), features, trial.split(1), strict=True))
