@@ -150,6 +150,7 @@ def test_pruning_finds_a_narrow_generator_inside_a_wide_one(options):
     torch.testing.assert_close(student(x), wide(x), atol=0.01, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_copy_comes_closer_to_its_teacher_on_other_images(network, monkeypatch):
     for seed in range(12):
         save(f"src/{seed}.png", photo(66, 80, seed=seed))

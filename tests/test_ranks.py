@@ -79,7 +79,9 @@ def note_weights():
         JOBS["adapt"].replace("--src src", "--classes across,down").replace("adapt.toml", "model.toml"),
         JOBS["adapt"].replace("--src src --tgt tgt", "--ckpt segmenter.safetensors --tgt hazy/images"),
         JOBS["train translator"],
-        "train translator --src hazy/images --teacher g.pth --out work/out --steps 12",
+        pytest.param(
+            "train translator --src hazy/images --teacher g.pth --out work/out --steps 12", marks=pytest.mark.slow
+        ),
         JOBS["train model"].replace("model.toml", "mada.toml"),
     ],
     ids=["model", "adapt", "segmenter", "cycada", "teachers", "masks", "translator", "copy", "mada"],

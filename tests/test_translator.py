@@ -132,6 +132,7 @@ def test_grey_16_bit_domains_come_out_at_their_own_depth():
     assert made.dtype == np.uint16 and made.shape == (80, 96) and len(np.unique(made)) > 1000 and made.mean() > 20_000
 
 
+@pytest.mark.slow
 def test_photos_are_compared_by_clusters_or_by_a_segmenters_classes(backbones):
     scenes("src", 3, (72, 96)), scenes("tgt", 3, (72, 96), shifted=True)
     config = "batch_size = 2\ncrop = 64\ncritic_width = 8\nregions = 5\n[source]\naugmentations = []\nbatch_size = 2"
@@ -220,7 +221,7 @@ def test_label_survival_tells_generators_apart(backbones):
     assert Path("m.safetensors").read_bytes() == before
 
 
-@pytest.mark.parametrize("make", [bars, scenes])
+@pytest.mark.parametrize("make", [bars, pytest.param(scenes, marks=pytest.mark.slow)])
 def test_cycada_keeps_each_stage_and_resumes_across_them(make, monkeypatch):
     make("src", 6), make("tgt", 6, shifted=True)
     config = (
