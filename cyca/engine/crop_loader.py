@@ -8,7 +8,7 @@ from torch import Tensor
 from cyca.data.dataset import Dataset, as_unit
 from cyca.engine.cached_loader import STEPS_PER_FILLING
 from cyca.engine.loop import seed_of
-from cyca.io.pixels import resize_labels
+from cyca.io.pixels import class_frequencies, resize_labels
 from cyca.models.small import Size
 from cyca.runtime.progress import progress
 
@@ -48,23 +48,30 @@ class CropLoader:
                 maps.append(x.new_zeros(len(x), 1, 1) if self.annotate is None else self.annotate(as_unit(x)))
                 advance(start + len(x))
         self.maps = torch.cat(maps).byte().cpu()
+        self._areas = class_frequencies(self.maps)
 
     def frequencies(self, kinds: int) -> Tensor:
         return self.maps.flatten().bincount(minlength=kinds) / self.maps.numel()
 
-    def take(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def take_around(self, kinds: Tensor) -> tuple[Tensor, Tensor]:
+        """A crop for each of these kinds of region, which shows it."""
+        return self.take(torch.multinomial(self._areas[:, kinds].T.sqrt() + 1e-9, 1)[:, 0], kinds)
+
+    def take(self, positions: Tensor, kinds: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Stored crops, and their maps at an eighth of their size."""
         (height, width), (high, wide) = self.pixels.shape[2:], self.crop
         cells = max(high // 8, 1), max(wide // 8, 1)
         if (height, width) == self.crop:
             return self.pixels[positions], resize_labels(self.maps[positions], cells)
         crops, maps = [], []
-        for position in positions.tolist():
+        for index, position in enumerate(positions.tolist()):
+            whole = resize_labels(self.maps[position, None], (height, width))[0]
             top, left = (int(torch.randint(spare + 1, ())) for spare in (height - high, width - wide))
+            if kinds is not None and len(places := (whole == kinds[index]).nonzero()):
+                corner = places[torch.randint(len(places), ())] - torch.tensor(self.crop) * (0.2 + 0.6 * torch.rand(2))
+                top, left = corner.long().clamp(min=0).minimum(torch.tensor([height - high, width - wide])).tolist()
             crops.append(self.pixels[position, :, top : top + high, left : left + wide])
-            maps.append(
-                resize_labels(self.maps[position, None], (height, width))[0, top : top + high, left : left + wide]
-            )
+            maps.append(whole[top : top + high, left : left + wide])
         return torch.stack(crops), resize_labels(torch.stack(maps), cells)
 
 

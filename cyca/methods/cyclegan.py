@@ -10,16 +10,14 @@ from torch.nn import functional as F
 from cyca.config.schema import Fraction, Positive, Settings, Steps, Weight, setting
 from cyca.engine.crop_loader import CropLoader, as_signed
 from cyca.engine.method import Batch, Draw, Ema, Losses, Method, Update, adam
-from cyca.io.pixels import class_frequencies, like, resize_labels
+from cyca.io.pixels import like, resize_labels
 from cyca.methods.appearance_losses import Moments, Texture, blemishes
+from cyca.methods.like_with_like import count_shared, mean_by_kind
 from cyca.models.discriminators import PatchDiscriminator
 from cyca.models.generators import Generator
 from cyca.models.ops import TrainingOps
 
-LEAST_FREQUENCY = 0.002  # of each domain, for a kind of region to be compared at all
 ANCHORED_FRACTION = 1 / 8  # of the run, over which the anchor loss fades out
-RARE_FREQUENCY = 0.05  # rarer kinds of region are weighted up no further
-STEPS_PER_COUNT = 500
 
 
 class Translation(Settings, frozen=True):
@@ -146,10 +144,7 @@ class CycleGan(Method):
     def prepare(self, step: int, progress: float) -> None:
         for loader in self.loaders:
             loader.turn_to(step)
-        if len(self.shared) > 1 and step % STEPS_PER_COUNT == 0:
-            self.shared.copy_(
-                torch.minimum(*(one.frequencies(len(self.shared)) for one in self.loaders)) > LEAST_FREQUENCY
-            )
+        count_shared(self.shared, self.loaders, step)
 
     def fetch(self, draw: Draw) -> Batch:
         batch = {}
@@ -202,12 +197,5 @@ class CycleGan(Method):
         return (self._squares(on_real, maps[1 - side], 1) + self._squares(on_fake, regions, 0)) / 2
 
     def _squares(self, scores: Tensor, regions: Tensor, wanted: int) -> Tensor:
-        """The least-squares GAN loss. Each place is judged as its own kind of region, and kinds count about alike.
-
-        Otherwise a domain with less sky would be imitated by darkening the sky.
-        """
-        if scores.shape[1] == 1:
-            return (scores - wanted).square().mean()
-        kinds = resize_labels(regions, scores.shape[2:]).long()
-        weights = (self.shared / (class_frequencies(kinds).mean(0)[: len(self.shared)] + RARE_FREQUENCY))[kinds]
-        return (weights * (scores.gather(1, kinds[:, None])[:, 0] - wanted).square()).sum() / weights.sum().clamp(min=1)
+        """The least-squares GAN loss."""
+        return mean_by_kind((scores - wanted).square(), regions, self.shared)

@@ -35,7 +35,7 @@ class OneWay(Method):
         self.generators: Any = nn.ModuleList([generator])
         self.generators.to(device).to(memory_format=torch.channels_last)
         self.ema = Ema(self.generators, settings.average_decay)
-        self.prepare(0, 0)
+        OneWay.prepare(self, 0, 0)
 
     def rate_at(self, progress: float) -> float:
         return min(2 * (1 - progress), 1, 0.1 + 0.9 * progress / WARM_UP)
@@ -56,7 +56,7 @@ class OneWay(Method):
         update(torch.stack(weighted).sum(), self.optimisers[0])
 
 
-def mirrored_at_random(stored: Tensor) -> Tensor:
+def mirrored_at_random(stored: Tensor, keeps: Tensor | None = None) -> Tensor:
     """In -1..1."""
     x = as_signed(stored)
-    return torch.where(torch.rand(len(x), 1, 1, 1, device=x.device) < 0.5, x, x.flip(3))
+    return torch.where(torch.rand(len(x), 1, 1, 1, device=x.device) < 0.5 if keeps is None else keeps, x, x.flip(3))

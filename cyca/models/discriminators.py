@@ -38,13 +38,13 @@ class PatchDiscriminator(nn.Module):
 class FeatureDiscriminator(nn.Module):
     """A small head on each of a frozen network's maps. Spectral norms keep it from outrunning the generator."""
 
-    def __init__(self, samples: Sequence[Tensor], width: int = 96) -> None:
+    def __init__(self, samples: Sequence[Tensor], outputs: int = 1, width: int = 96) -> None:
         """The `samples` of each map set its scale."""
         super().__init__()
         self.heads = nn.ModuleList()
         for level, sample in enumerate(samples):
             first = nn.Conv2d(sample.shape[1], width, 3, 1 if level else 2, 1)
-            layers = first, nn.Conv2d(width, width, 3, 1, 1), nn.Conv2d(width, 1, 1)
+            layers = first, nn.Conv2d(width, width, 3, 1, 1), nn.Conv2d(width, outputs, 1)
             one, two, last = map(spectral_norm, layers)
             self.heads.append(
                 nn.Sequential(_Standardised(sample), one, nn.LeakyReLU(0.2), two, nn.LeakyReLU(0.2), last)

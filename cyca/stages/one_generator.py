@@ -62,7 +62,7 @@ class TrainOneGenerator(TrainGenerators):
         if context.shapes[0].family == "redraw":
             generator.trunk.load(weights)
         labeler = context.labeler if context.settings.semantic else None
-        method = self.method(generator, context.loaders, context.settings, device, labeler)
+        method = self.method(generator, context.loaders, context.settings, device, labeler, context.kinds)
         source, target = (x.to(device) for x in context.held_out)
         monitor = context.monitor(method)
         train_keeping_best(self, context, method, monitor, source, Distance(source, target, weights), VERDICT)
