@@ -1,6 +1,7 @@
-"""One-way translators: FID and background on horse2zebra, and a copy's PSNR and speed beside its teacher's."""
+"""One-way translators: FID on horse2zebra, what translated streets teach a segmenter, and a copy beside its teacher."""
 
 import argparse
+import itertools
 import json
 import tempfile
 from pathlib import Path
@@ -21,8 +22,13 @@ RUNS = {"redraw": ["--arch", "redraw"], "light": [], "cut": ["--recipe", "cut"],
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="holds horse2zebra, streets and generators")
-parser.add_argument("parts", nargs="+", choices=[*RUNS, "copy"])
+parser.add_argument("parts", nargs="+", choices=[*RUNS, "streets", "copy"])
 parser.add_argument("--time", default="30m")
+parser.add_argument("--config", type=Path, help="for the runs on horse2zebra")
+parser.add_argument(
+    "--labeler", type=Path, help="a model of `train model` on the streets' source, to spare training one"
+)
+parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="of the streets' segmenters")
 parser.add_argument("--work", type=Path, help="keep the runs here, so that the benchmark can resume")
 args = parser.parse_args()
 
@@ -64,7 +70,15 @@ def background(images: torch.Tensor) -> torch.Tensor:
 
 def horses(part: str) -> None:
     data = args.data / "horse2zebra"
-    ckpt, run = trained(part, "--src", data / "horse_train", "--tgt", data / "zebra_train", *RUNS[part])
+    ckpt, run = trained(
+        part,
+        "--src",
+        data / "horse_train",
+        "--tgt",
+        data / "zebra_train",
+        *RUNS[part],
+        *["--config", args.config] * bool(args.config),
+    )
     scores, given = cyca.evaluate(ckpt, data / "horse_test", data / "zebra_test"), pixels_in(data / "horse_test")
     squares = (translated(data / "horse_test", ckpt).float() - given).square().mean(3)
     cost = load_generator(ckpt).network.macs_per_pixel / build_generator(GeneratorShape()).macs_per_pixel
@@ -78,6 +92,22 @@ def horses(part: str) -> None:
         run["steps"],
         f"{run['seconds']:.0f}",
     )
+
+
+def streets() -> None:
+    """One translator at its defaults. Each segmenter learns from one kind of frames, and is scored on CamVid's test."""
+    source, target, test = (args.data / "streets" / name for name in ("carla", "camvid_train/images", "camvid_test"))
+    labeler = ["--labeler", args.labeler] * bool(args.labeler)
+    run = summary_of("train", "translator", "--src", source, "--tgt", target, "--out", work / "streets", *labeler)
+    cyca.translate(source, work / "streets/g_st.safetensors", work / "translated", format="png")
+    print(f"The translator is {run['network']}, after {run['steps']} steps and {run['seconds']:.0f} s.")
+    classes = (source / "classes.txt").read_text().split()
+    header("A ResNet-18 on CamVid, IoU in %", ["trained on", "seed", "mean", *classes])
+    for seed, frames in itertools.product(args.seeds, (work / "translated", source)):
+        model = work / f"{frames.name}-{seed}.safetensors"
+        summary_of("train", "model", "--src", frames, "--out", model, "--arch", "resnet18", "--seed", seed)
+        scores = cyca.evaluate(model, test)
+        row(frames.name, seed, *(f"{100 * one:.1f}" for one in (scores["miou"], *scores["per_class"].values())))
 
 
 def copy() -> None:
@@ -122,5 +152,7 @@ with tempfile.TemporaryDirectory() as temporary:
         )
         for part in parts:
             horses(part)
+    if "streets" in args.parts:
+        streets()
     if "copy" in args.parts:
         copy()

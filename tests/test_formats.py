@@ -9,6 +9,7 @@ import foreign
 import imagecodecs
 import numpy as np
 import pytest
+import rasterio
 import tifffile
 from helpers import ROOT, cyca, distance, files, photo, records, save, write
 from hypothesis import given, settings
@@ -129,9 +130,9 @@ GEO = [
 def test_a_geotiff_keeps_its_place(pass_through, orientation, order):
     tiff("a.tif", photo(), extratags=[*GEO, (274, "H", 1, orientation, True)], byteorder=order)
     translate()
-    with tifffile.TiffFile("src/a.tif") as before, tifffile.TiffFile("out/a.tif") as after:
-        assert after.geotiff_metadata == before.geotiff_metadata and distance(after.asarray(), photo()) == 0
-        assert after.pages.first.tags.valueof(274, 1) == orientation
+    with rasterio.open("src/a.tif") as before, rasterio.open("out/a.tif") as after:
+        assert (after.crs, after.transform) == (before.crs, before.transform) and after.crs.to_epsg() == 25832
+        assert np.array_equal(after.read(), before.read()) and distance(tifffile.imread("out/a.tif"), photo()) == 0
     assert "place on the map" in translate("--format", "png", "--overwrite").stderr
 
 
@@ -181,10 +182,10 @@ def test_three_unnamed_bands_are_colours(pass_through, pixels):
 
 def test_errors_blame_what_is_wrong(network):
     tiff("bands.tif", np.zeros((8, 8, 5), np.uint16), photometric="minisblack", planarconfig="contig")
-    tiff("signed.tif", np.zeros((8, 8, 3), np.int16))
+    tiff("signed.tif", np.zeros((8, 8, 3), np.complex64))
     write("src/deep.jpg", imagecodecs.jpeg8_encode(photo().astype(np.uint16) * 16, 90, bitspersample=12))
     bands, deep, signed = (record["error"] for record in records(translate("--json", status=1)))
-    assert "three of its bands" in bands and "more than 8 bits" in deep and "int16 values" in signed
+    assert "it has 5 bands" in bands and "more than 8 bits" in deep and "complex64 values" in signed
 
 
 @pytest.mark.parametrize("dtype", ["i1", "i2", "i4", "u4", "i8", "f4"])

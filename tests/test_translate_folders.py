@@ -262,7 +262,7 @@ def test_rerun_after_a_kill_does_only_what_is_missing(stop, status):
     ("more", "named"),
     [
         (["--shard", "2/2"], "--shard"),
-        (["--format", "heic"], "--format"),
+        (["--format", "psd"], "--format"),
         (["--tile", "4"], "--tile"),
         (["--device", "cuda:99"], "--device"),
         (["--device", "cpu", "--precision", "float16"], "--precision"),

@@ -182,14 +182,15 @@ def test_pictures_that_cannot_be_handled_are_errors_by_name(network):
     for name in "a.dcm", "b.nii.gz", "c.EXR", "d.heic", "empty.png":
         write(f"src/{name}", b"")
     write("src/IM0001", bytes(128) + b"DICM")
-    tifffile.imwrite("src/float.tif", np.zeros((8, 8), np.float32))
+    tifffile.imwrite("src/float.tif", np.zeros((8, 8), np.complex64))
     tifffile.imwrite("src/bands.tif", np.zeros((8, 8, 6), np.uint16), photometric="minisblack", planarconfig="contig")
-    for name in "pages.tif", "moving.webp", "moving.png":
+    save("src/pages.tif", save_all=True, append_images=[Image.fromarray(photo(9, 9))])
+    for name in "moving.webp", "moving.png":
         save(f"src/{name}", save_all=True, append_images=[Image.fromarray(photo(seed=1))])
     Path("src/dangling.png").symlink_to("nowhere")
     errors = {Path(record["src"]).name: record.get("error") for record in records(translate("--json", status=1))}
     assert files("out") == ["good.png"] and sum(error is not None for error in errors.values()) == 12
-    assert "DICOM" in errors["IM0001"] and "multi-page" in errors["pages.tif"] and "float32" in errors["float.tif"]
+    assert "DICOM" in errors["IM0001"] and "multi-page" in errors["pages.tif"] and "complex64" in errors["float.tif"]
 
 
 def test_image_past_the_limit_is_refused_from_its_header(network):

@@ -55,7 +55,7 @@ def predict(
         ranks.refuse_sharing("An image in a pipe")
         layout = Layout("images", Path(), [Sample(STANDARD_STREAM, STANDARD_STREAM)])
     else:
-        layout = select(source, files_from, include, exclude, without=target, masks=masks)
+        layout = select(source, files_from, include, exclude, without=target, masks=masks, whole=True)
     records: list[Record] = []
     summary = serving.predict(layout, target, overlay, Batching(part, ranks, overwrite, on_record or records.append))
     summary.records, summary.seconds = records, time.monotonic() - start

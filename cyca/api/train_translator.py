@@ -9,9 +9,11 @@ from cyca.data.unlabelled import by_content
 from cyca.errors import UsageError
 from cyca.io.files import as_path, named_files
 from cyca.models.checkpoints.spec import Hints, ModelSpec
+from cyca.models.detectors import detector_at
 from cyca.recipes.default import COPY
 from cyca.stages.copy_teacher import run_copy_recipe
 from cyca.stages.translator_run import run_translator_recipe
+from cyca.translation.label_check import with_detections
 from cyca.translation.opening import open_generator
 
 
@@ -40,7 +42,10 @@ def train_translator(
     if tgt is not None:
         refuse_unused("a run without --teacher", key=key, trust=trust, values=values, batch_norm=batch_norm)
         target = target_images(tgt, options)
-        return run_translator_recipe(request, layouts, target, as_path(labeler) if labeler else None)
+        model = as_path(labeler) if labeler else None
+        if model and (detector := detector_at(model, request.ranks.device)):
+            layouts, model = [with_detections(layout, detector) for layout in layouts], None
+        return run_translator_recipe(request, layouts, target, model)
     refuse_unused("a copy", labeler=labeler)
     spec = ModelSpec(named_files(teacher=teacher)["teacher"], key, options.get("range"), trust=trust)
     generator = open_generator(spec, request.ranks.device, batch_norm=batch_norm, values=values)

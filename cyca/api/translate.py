@@ -16,7 +16,9 @@ from cyca.config.options import (
     parse_format,
     parse_shard,
 )
-from cyca.config.registry import FORMAT_OF_SUFFIX, FORMATS
+from cyca.config.registry import FORMAT_OF_SUFFIX, FORMATS, SCAN_OF_SUFFIX
+from cyca.data.boxes import boxes_in
+from cyca.data.boxes.base import Output
 from cyca.data.labels import natural_key
 from cyca.data.layout import Layout, Sample, folder_of
 from cyca.data.selection import FilesFrom, select
@@ -33,8 +35,10 @@ from cyca.inference.folders import (
     log_summary,
     write_folder,
 )
-from cyca.inference.pipeline import attempt, stream
+from cyca.inference.pipeline import attempt
 from cyca.inference.precision import float_type
+from cyca.inference.scan_jobs import with_scans
+from cyca.io import scans
 from cyca.io.files import (
     as_path,
     digest_of_bytes,
@@ -42,6 +46,7 @@ from cyca.io.files import (
     run_folder,
 )
 from cyca.io.images import (
+    has_image_suffix,
     suffix_of,
 )
 from cyca.io.journal import OutputFolder
@@ -50,6 +55,7 @@ from cyca.models.checkpoints.spec import ModelSpec
 from cyca.runtime.distributed import Ranks
 from cyca.translation.opening import AnyTranslator, open_generator
 from cyca.translation.processor import Example, InSequence, Translating, through_pipe
+from cyca.translation.scans import ScanTranslating
 
 log = logging.getLogger(__name__)
 
@@ -96,21 +102,25 @@ def translate(
         processing = InSequence if sequence else Translating
         return processing(translator_for(example, images), intensities, kind, publish, example)
 
+    settings = [digest_of_file(ckpt), stated, key, kind, precision, tile]
     if STANDARD_STREAM in (str(source), str(target)):
         assert source is not None
         _check_pipe(source, labeler, ranks)
-        return through_pipe(source, target, processor, overwrite, on_record)
+        return through_pipe(source, target, processor, overwrite, on_record, json.dumps(settings))
 
-    layout = select(source, files_from, include, exclude, without=target if to_folder else None, masks=masks)
-    settings = [digest_of_file(ckpt), stated, key, kind, precision, tile]
-    jobs = _jobs(layout, settings, sequence, lambda one: _renamed(one.relative, kind) if to_folder else target.name)
+    layout = select(
+        source, files_from, include, exclude, without=target if to_folder else None, masks=masks, whole=True
+    )
+    jobs = _jobs(
+        layout, settings, sequence, lambda one: _renamed(one.relative, kind, one.path) if to_folder else target.name
+    )
     inputs = [str(ckpt), str(source), *layout.paths]
     outputs = OutputFolder(target, inputs) if to_folder else OutputFolder(target.parent, inputs, run_folder(target))
-    tables = dict(_tables_for(layout, kind))
+    tables = dict([*_tables_for(layout, kind), *_boxes_for(layout, jobs, outputs if to_folder else None)])
     carried = [sample for sample in layout.sidecars if sample not in tables]
-    _announce_sidecars(carried, jobs)
+    _announce_sidecars(carried)
     if labeler is not None:
-        from cyca.translation.evaluation import with_labels_kept  # it brings in all of the tasks
+        from cyca.translation.label_check import with_labels_kept  # it brings in all of the tasks
 
         on_record = with_labels_kept(on_record, as_path(labeler), layout, intensities, ranks.device)
     summary = write_folder(
@@ -122,7 +132,7 @@ def translate(
         Batching(part, ranks, overwrite, on_record),
         carried,
         list(tables.items()),
-        functools.partial(_images_then_videos, translator_for, outputs.side),
+        functools.partial(_images_then_videos, layout, translator_for, outputs.side),
     )
     summary.out = target
     log_summary(summary, "file" if any(is_video(job.sample.path) for job in jobs) else "image")
@@ -156,7 +166,7 @@ def _jobs(layout: Layout, settings: list, sequence: bool, target_of: Callable[[S
 
 
 def _images_then_videos(
-    translator_for: Callable[..., AnyTranslator], side: Path, jobs: list[Job], processor: Translating
+    layout: Layout, translator_for: Callable[..., AnyTranslator], side: Path, jobs: list[Job], processor: Translating
 ) -> Generator[tuple[Job, object]]:
     def translated(job: Job) -> Record:
         require_library()
@@ -165,7 +175,8 @@ def _images_then_videos(
         return translate_video(job, translator_for, side, processor.publish)
 
     images = [job for job in jobs if not is_video(job.sample.path)]
-    yield from stream(images, processor)
+    on_scan = ScanTranslating(processor.translator, processor.intensities, layout.distinct, processor.publish)
+    yield from with_scans(on_scan, images, processor, processor.scan_format)
     for job in jobs[len(images) :]:
         yield job, attempt(translated, job)
 
@@ -180,6 +191,8 @@ def _destination(source: Path | None, out: PathLike | None, kind: str | None) ->
         return target, False, kind
     if one_image and not target.is_dir() and (named or is_video(target.name)):
         _check_kinds(source, target)
+    if one_image and not from_pipe and not target.is_dir() and _names_scan(source, target):
+        return target, False, kind
     if one_image and is_video(target.name) and not target.is_dir():
         return target, False, kind
     if one_image and named:
@@ -190,6 +203,23 @@ def _destination(source: Path | None, out: PathLike | None, kind: str | None) ->
         raise UsageError("A pipe carries one image. Use --src - or an image file, with --out - or a name like out.png.")
     check_output_folder(target, source)
     return target, True, kind
+
+
+def _names_scan(source: Path | None, target: Path) -> bool:
+    """Whether --out is the file for a scan, which keeps its format. A TIFF may also become a picture."""
+    given, wanted = suffix_of(str(source)), suffix_of(target.name)
+    kind = scans.format_of(str(source))
+    if wanted in FORMATS["tiff"].suffixes and kind in (None, "stack", "geotiff"):
+        return False
+    if kind in ("stack", "geotiff", None):
+        kind, is_other = None, wanted in SCAN_OF_SUFFIX
+    else:
+        is_other = has_image_suffix(wanted and target.name) and (
+            wanted != given if kind == "nifti" else SCAN_OF_SUFFIX.get(wanted) != kind
+        )
+    if is_other:
+        raise UsageError(f"--out: {source} cannot be written as {target.name}. Give it the same extension.")
+    return kind is not None and wanted in SCAN_OF_SUFFIX
 
 
 def _check_kinds(source: Path | None, target: Path) -> None:
@@ -205,14 +235,22 @@ def _default_out(source: Path | None, one_image: bool, kind: str | None) -> Path
     if str(source) == STANDARD_STREAM:
         return source
     source = source.resolve() if source.name in ("", "..") else source
-    name = f"{source.name if source.is_dir() else source.stem}-translated"
-    return source.with_name(_renamed(name + source.suffix, kind) if one_image else name)
+    stem = source.name if source.is_dir() else source.name[: -len(suffix_of(source.name)) or None]
+    return source.with_name(
+        _renamed(f"{stem}-translated{source.name[len(stem) :]}", kind) if one_image else f"{stem}-translated"
+    )
 
 
-def _renamed(relative: str, kind: str | None) -> str:
+def _keeps_format(relative: str, path: str) -> bool:
+    return suffix_of(relative) not in FORMAT_OF_SUFFIX and (
+        suffix_of(relative) in SCAN_OF_SUFFIX or bool(scans.format_of(path))
+    )
+
+
+def _renamed(relative: str, kind: str | None, path: str = "") -> str:
     if is_video(relative):
         return written_name(relative)
-    if kind is None or suffix_of(relative) in FORMATS[kind].suffixes:
+    if kind is None or suffix_of(relative) in FORMATS[kind].suffixes or _keeps_format(relative, path):
         return relative
     return (os.path.splitext(relative)[0] if suffix_of(relative) in FORMAT_OF_SUFFIX else relative) + FORMATS[
         kind
@@ -236,10 +274,16 @@ def _tables_for(layout: Layout, kind: str | None) -> list[tuple[Sample, bytes]]:
     ]
 
 
-def _announce_sidecars(carried: list[Sample], jobs: list[Job]) -> None:
-    if not carried:
-        return
-    places = sorted({sample.relative.partition("/")[0] for sample in carried})
-    log.info("Carried over as they are: %s%s.", ", ".join(places[:6]), ", ..." * (len(places) > 6))
-    if any(job.target != job.sample.relative for job in jobs):
-        log.warning("--format renames images. Annotations that name them, such as COCO's, keep the old names.")
+def _boxes_for(layout: Layout, jobs: list[Job], outputs: OutputFolder | None) -> list[tuple[Sample, bytes]]:
+    """Annotations that name images are written anew if the names change, and YOLO's settings if they lead back."""
+    is_renamed = any(job.target != job.sample.relative for job in jobs)
+    has_settings = any(sample.relative.lower().endswith((".yaml", ".yml")) for sample in layout.sidecars)
+    if outputs is None or not (is_renamed or has_settings):
+        return []
+    made = [Output(job.sample, job.target) for job in jobs]
+    return [file for found in boxes_in(layout) if is_renamed or found.name == "YOLO" for file in found.files_for(made)]
+
+
+def _announce_sidecars(carried: list[Sample]) -> None:
+    if places := sorted({sample.relative.partition("/")[0] for sample in carried}):
+        log.info("Carried over as they are: %s%s.", ", ".join(places[:6]), ", ..." * (len(places) > 6))

@@ -35,11 +35,15 @@ def carried_files(layout: Layout, originals: bool) -> list[Sample]:
     return [*(sample for sample in layout.sidecars if lists and os.path.abspath(sample.path) in lists), *sources]
 
 
-def tables_for(whole: Layout, outputs: OutputFolder, planned: Collection[str]) -> list[tuple[Sample, bytes]]:
-    """Each names the files that are `planned`, and those that earlier runs have left in the folder."""
+def present_in(whole: Layout, outputs: OutputFolder, planned: Collection[str]) -> set[str]:
+    """The files that are `planned`, and those that earlier runs have left in the folder."""
     earlier = (name for name in outputs.facts() if name not in planned)
     present = {*planned, *earlier}
-    present |= {sample.relative for sample in whole.samples if os.path.isfile(outputs.path(sample.relative))}
+    return present | {sample.relative for sample in whole.samples if os.path.isfile(outputs.path(sample.relative))}
+
+
+def tables_for(whole: Layout, present: Collection[str]) -> list[tuple[Sample, bytes]]:
+    """Each names the files that are `present`."""
 
     def written(table: Table, rows: list[tuple[int, str]]) -> bytes:
         lines = [(row, name) for row, name in rows if name in present]

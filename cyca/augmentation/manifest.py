@@ -7,9 +7,11 @@ from pathlib import Path
 import torch
 
 from cyca.errors import CycaError
+from cyca.io import scans
 from cyca.io.files import write_whole
-from cyca.io.images import read_image
+from cyca.io.images import Image, read_image
 from cyca.io.journal import OutputFolder
+from cyca.io.levels import for_network
 from cyca.models.checkpoints.format import ModelCard
 from cyca.reports.translation import as_png, sheet
 
@@ -31,15 +33,27 @@ def describe_samples(out: Path, card: ModelCard) -> None:
             break
 
 
+def _shown(path: str) -> Image:
+    """Of a scan, its middle slice or window."""
+    if (kind := scans.format_of(path)) is None:
+        return read_image(path)
+    with scans.open_scan(path, kind) as scan:
+        return scan.image_of(scan.read(scan.count // 2, scan.middle()))
+
+
 def _draw_sheet(outputs: OutputFolder, made: dict[str, dict[str, object]], card: ModelCard) -> None:
     columns: dict[str, list[str]] = {}
     for name, facts in made.items():
         columns.setdefault(str(facts["src"]), [str(facts["src"])]).append(outputs.path(name))
     whole = [paths[: SHEET_COPIES + 1] for paths in columns.values() if os.path.isfile(paths[0])]
     shown = whole[:: -(-len(whole) // SHEET_SOURCES)] if whole else []
+    preprocessing = card.preprocessing
     try:
         rows = [
-            [card.preprocessing.to_unit(torch.from_numpy(read_image(path).pixels)[None]) for path in row]
+            [
+                preprocessing.to_unit(torch.from_numpy(for_network(_shown(path), preprocessing.input_range))[None])
+                for path in row
+            ]
             for row in zip(*shown, strict=False)
         ]
     except CycaError:  # a source that has gone bad since, and has been reported

@@ -14,11 +14,13 @@ from cyca.augmentation.sampling import Sampler
 from cyca.data.labels import copy_name
 from cyca.data.layout import Layout, Sample
 from cyca.engine.loop import seed_of
+from cyca.errors import CycaError
 from cyca.inference.folders import Job, Publish, Record
 from cyca.inference.pipeline import Loaded
 from cyca.io.files import digest_of_bytes, digest_of_file
-from cyca.io.images import Image, check_levels, decode, encode, read_file
-from cyca.io.pixels import FULL_RANGE, from_signed, resize_image, to_signed
+from cyca.io.images import Image, decode, encode, read_file
+from cyca.io.levels import for_network
+from cyca.io.pixels import from_signed, levels_of, resize_image, to_signed
 from cyca.models.checkpoints.format import ModelCard
 
 BATCH_PIXELS = {"cpu": 2**17, "mps": 2**19, "cuda": 2**21}
@@ -72,8 +74,8 @@ class Augmenting:
 
     def load(self, job: _Copy) -> Loaded[_Context]:
         image = decode(data := read_file(job.sample.path))
-        if image.pixels.dtype == np.uint16:
-            check_levels(image.pixels, self.card.preprocessing.input_range)
+        if for_network(image, self.card.preprocessing.input_range).dtype == np.float32:
+            raise CycaError("the model is for scans, and this is a 16-bit picture. Give --src files of one kind.")
         return Loaded(image.pixels, job.copy, _Context(job, image, digest_of_bytes(data), self.label_of(job.sample)))
 
     def batch_size(self, shape: tuple[int, ...], variant: Any) -> int:
@@ -101,7 +103,9 @@ class Augmenting:
         dtype, x = torch.from_numpy(sources[0]).dtype, self._unit(sources)
         if dtype == torch.uint8 and self.card.preprocessing.channels == 3:  # grey sources are given colours too
             x = resize_image(x, 3, x.shape[2:]).contiguous()
-        made = self.sampler(x, labels, [seed_of(self.seed, copy, one.job.sample.relative) for one in batch], copy)
+        made, moved = self.sampler(
+            x, labels, [seed_of(self.seed, copy, one.job.sample.relative) for one in batch], copy
+        )
         stored = list(
             from_signed(2 * made.permute(0, 2, 3, 1).cpu() - 1, self._levels(dtype), dtype).contiguous().numpy()
         )
@@ -110,17 +114,17 @@ class Augmenting:
             if not context.image.lossless:  # what counts is the file as it will be read
                 context.content = encode(context.image, context.image.format)
                 stored[row] = decode(context.content).pixels[..., : made.shape[1]]
-        before, after = (self.sampler.losses(one, labels).tolist() for one in (x, self._unit(stored)))
+        before, after = (self.sampler.losses(*pair).tolist() for pair in ((x, labels), (self._unit(stored), moved)))
         for row, context in rows.items():
-            label = {} if context.job.sample.label is None else {"label": context.job.sample.label}
-            context.facts = label | {
-                "copy": copy + 1,
-                "loss_before": round(before[row], 6),
-                "loss_after": round(after[row], 6),
-            }
+            context.facts = self.facts_of(context.job, before[row], after[row])
+
+    @staticmethod
+    def facts_of(job: _Copy, before: float, after: float) -> Record:
+        label = {} if job.sample.label is None else {"label": job.sample.label}
+        return label | {"copy": job.copy + 1, "loss_before": round(before, 6), "loss_after": round(after, 6)}
 
     def _levels(self, dtype: torch.dtype) -> tuple[int, int]:
-        return (dtype == torch.uint16 and self.card.preprocessing.input_range) or FULL_RANGE[dtype]
+        return levels_of(dtype, self.card.preprocessing.input_range)
 
     def _unit(self, images: list[np.ndarray]) -> Tensor:
         pixels = torch.from_numpy(np.stack(images))

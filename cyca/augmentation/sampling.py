@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from cyca.data.boxes.warps import Warp
 from cyca.data.rng import PerSampleRng
-from cyca.data.transforms import augment
+from cyca.data.transforms import augment, sampling_grid
 from cyca.engine.objective import Objective
 from cyca.io.pixels import resize_image
 from cyca.methods.ascent import Ascent, ascend
@@ -32,11 +33,17 @@ class Sampler:
     bank: Tensor
     autoencoders: list[AutoEncoder]  # one for each copy, or none
     mixed: bool
+    has_boxes: bool = False  # then no object may be smeared along an edge, beyond its box
 
     @torch.no_grad()
-    def __call__(self, x: Tensor, labels: Tensor, seeds: Sequence[int], copy: int) -> Tensor:
+    def __call__(self, x: Tensor, labels: Tensor, seeds: Sequence[int], copy: int) -> tuple[Tensor, Tensor]:
+        """Also the labels, as they lie now."""
         if self.transforms:
-            x = augment(x, self.transforms, self.strength, rng=PerSampleRng(seeds, self.bank), fractions=CHANCES)[0]
+            x, grid = augment(x, self.transforms, self.strength, rng=PerSampleRng(seeds, self.bank), fractions=CHANCES)
+            if grid is not None and self.has_boxes:
+                x = torch.where(grid.abs().amax(3)[:, None] <= 1, x, x.mean((2, 3), keepdim=True))
+            if grid is not None and labels.ndim == 3:
+                labels = self.objective.follow(labels, resized(grid.movedim(3, 1), labels.shape[1:]).movedim(1, 3))
         size = self.model.preprocessing.size
         # A large image climbs at the network's size, since that is all that the network can see of it.
         fits = x.shape[2] * x.shape[3] <= size[0] * size[1] and not self.model.takes_crops
@@ -44,11 +51,18 @@ class Sampler:
         with mixed_precision(x.device, self.mixed):
             autoencoder = self.autoencoders[copy] if self.autoencoders else None
             climbed = ascend(small, labels, self.model, self.objective, self.settings, autoencoder)
-        return (climbed if fits else x + resized(climbed - small, x.shape[2:])).clamp(0, 1)
+        return (climbed if fits else x + resized(climbed - small, x.shape[2:])).clamp(0, 1), labels
+
+    def warp(self, size: tuple[int, int], seed: int) -> Warp:
+        """The one that an image of this size gets. It depends on nothing else, so boxes can follow without pixels."""
+        blank = torch.empty(1, 0, *size)
+        return Warp(sampling_grid(blank, PerSampleRng([seed], blank), self.transforms, self.strength)[0].numpy())
 
     @torch.no_grad()
-    def losses(self, x: Tensor, labels: Tensor) -> Tensor:
+    def logits(self, x: Tensor) -> Tensor:
         preprocessing = self.model.preprocessing
         with mixed_precision(x.device, self.mixed):
-            logits = self.model(resize_image(x, preprocessing.channels, preprocessing.size))
-        return self.objective.each_loss(logits.float(), labels)
+            return self.model(resize_image(x, preprocessing.channels, preprocessing.size)).float()
+
+    def losses(self, x: Tensor, labels: Tensor) -> Tensor:
+        return self.objective.each_loss(self.logits(x), labels)

@@ -150,7 +150,9 @@ key_option = click.option(
     "--key", metavar="NAME", help="Which network to take from a file, or which output of an ONNX file."
 )
 range_option = click.option(
-    "--range", metavar="LOW:HIGH", help="Black and white in 16-bit files, such as 0:4095 for 12 bits."
+    "--range",
+    metavar="LOW:HIGH",
+    help="Black and white in 16-bit files and scans, such as 0:4095, or -1000:400 for CT.",
 )
 trust_option = click.option(
     "--trust", is_flag=True, default=None, help="Load a torch.export or TorchScript file, which can run any code."

@@ -1,9 +1,10 @@
 """Choices and limits that the command line and the library share. `--help` imports this, so it stays light."""
 
+import contextlib
 import os
 import re
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from cyca.config.registry import FORMAT_OF_SUFFIX, FORMATS
 from cyca.errors import UsageError
@@ -22,6 +23,7 @@ MAX_DEVICES = 64
 MAX_PIXELS = 250_000_000
 MAX_SIDE = 65_535
 MAX_FILE_BYTES = 8 * MAX_PIXELS + 2**20  # uncompressed 16-bit RGBA
+MAX_BANDS, MAX_VOLUME_VALUES, MAX_RASTER_PIXELS = 256, 2**32, 10**11
 MIN_TILE = 32
 MAX_COPIES = 100
 
@@ -43,11 +45,16 @@ def parse_shard(text: str | None) -> Shard:
     return Shard(int(match[1]), int(match[2]))
 
 
-def parse_range(text: str) -> tuple[int, int]:
+def parse_range(text: str) -> Any:
+    """Two whole numbers, as for a 16-bit picture, or else the lows and the highs of one band or of each."""
     match = re.fullmatch(r"\s*(?:(\d{1,5})\s*[:-]\s*)?(\d{1,5})\s*", text)
-    if not match or not int(match[1] or 0) < int(match[2]) <= 65_535:
-        raise UsageError(f"--range: {text!r} is not LOW:HIGH within 0 to 65535. For 12-bit data, use 0:4095.")
-    return int(match[1] or 0), int(match[2])
+    if match and int(match[1] or 0) < int(match[2]) <= 65_535:
+        return int(match[1] or 0), int(match[2])
+    with contextlib.suppress(ValueError):
+        lows, highs = zip(*(map(float, band.split(":")) for band in text.split(",")), strict=True)
+        if all(-1e30 < low < high < 1e30 for low, high in zip(lows, highs, strict=True)):
+            return lows, highs
+    raise UsageError(f"--range: {text!r} is not LOW:HIGH. For 12-bit data, use 0:4095. Bands are parted by commas.")
 
 
 def parse_format(text: str | None) -> str | None:

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import statistics
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,13 +13,15 @@ from torch import Tensor
 from cyca.data.layout import Sample
 from cyca.errors import CycaError
 from cyca.io.files import digest_of_bytes
-from cyca.io.images import check_levels, decode, read_file
+from cyca.io.images import decode, read_file
+from cyca.io.levels import AnyRange, for_network, learnt_range, some_values
 from cyca.runtime.progress import progress
 from cyca.runtime.threads import cpu_cores, in_threads
 
 ToUnit = Callable[[Tensor], Tensor]
 KEPT_BYTES = 2**31
 NAMED_PROBLEMS = 20
+MOST_EXCESS = 4  # times its range, that a network sees a value beyond it
 
 
 def refuse(problems: Sequence[tuple[str, object]]) -> None:
@@ -45,7 +49,7 @@ class Dataset:
     """CHW images at a network's size, as uint8, or as float16 in 0..1 where 8 bits would lose depth."""
 
     def __init__(
-        self, samples: Sequence[Sample], labels: Tensor | None, to_unit: ToUnit, levels: tuple[int, int] | None
+        self, samples: Sequence[Sample], labels: Tensor | None, to_unit: ToUnit, levels: AnyRange | None
     ) -> None:
         """Decodes every file, so that bad ones are reported now and not hours into a run."""
         self.samples, self.to_unit, self.levels = list(samples), to_unit, levels
@@ -97,9 +101,7 @@ class Dataset:
         problems: list[tuple[str, object]] = []
         for position, row in enumerate(rows):
             try:
-                pixels = decode(read_file(self.samples[row].path)).pixels
-                if pixels.dtype == np.uint16:
-                    check_levels(pixels, self.levels)
+                pixels = for_network(decode(read_file(self.samples[row].path)), self.levels)
                 groups.setdefault((pixels.shape, pixels.dtype), []).append((position, pixels))
             except CycaError as error:
                 problems.append((self.samples[row].path, str(error)))
@@ -131,6 +133,12 @@ class Dataset:
     def sample_at(self, index: int) -> Sample:
         return self.samples[int(self._rows[index])]
 
+    def volumes_of(self, indices: Tensor) -> Tensor:
+        """A number for each image, which the slices of a volume share."""
+        numbers: dict[object, int] = {}
+        keys = ((self.samples[row].volume if self.samples else None) or row for row in self._rows[indices].tolist())
+        return torch.tensor([numbers.setdefault(key, len(numbers)) for key in keys], dtype=torch.int64)
+
     def classes_of(self, indices: Tensor) -> Tensor:
         return self.labels[self._rows[indices]]
 
@@ -156,8 +164,8 @@ def spread_over_classes(labels: Tensor, count: int, random: torch.Generator | No
     return order[turn_in_class(labels[order]).argsort(stable=True)[:count]]
 
 
-def as_stored(x: Tensor, levels: tuple[int, int] | None) -> Tensor:
-    return (x * 255).round_().byte() if levels is None else x.half()
+def as_stored(x: Tensor, levels: AnyRange | None) -> Tensor:
+    return (x * 255).round_().byte() if levels is None else x.clamp(-MOST_EXCESS, 1 + MOST_EXCESS).half()
 
 
 def as_unit(stored: Tensor) -> Tensor:
@@ -172,21 +180,21 @@ def turn_in_class(labels: Tensor) -> Tensor:
     return turns
 
 
-def survey(samples: Sequence[Sample]) -> tuple[tuple[int, int], tuple[int, int] | None]:
-    """From a sample: the median height and width, and for 16-bit files the range of their bit depth."""
+def survey(samples: Sequence[Sample]) -> tuple[tuple[int, int], AnyRange | None]:
+    """From a sample: the median height and width, and the range of 16-bit files' bit depth or of scans' bands."""
 
-    def look(sample: Sample) -> tuple[int, int, int] | None:
+    def look(sample: Sample) -> Any:
         with contextlib.suppress(CycaError):  # reported when the whole set is read
-            pixels = decode(read_file(sample.path)).pixels
-            return pixels.shape[0], pixels.shape[1], int(pixels.max()) if pixels.dtype == np.uint16 else -1
+            pixels = (image := decode(read_file(sample.path))).pixels
+            brightest = int(pixels.max()) if pixels.dtype == np.uint16 else -1
+            return *pixels.shape[:2], brightest, some_values(image) if image.is_measured else None
         return None
 
-    facts = np.array(
-        [fact for fact in in_threads(look, samples[:: max(len(samples) // 32, 1)]) if fact] or [(32, 32, -1)]
-    )
-    height, width = map(int, np.median(facts[:, :2], 0))
-    brightest = facts[:, 2].max()
-    return (height, width), None if brightest < 0 else (
-        0,
-        next(2**bits - 1 for bits in (10, 12, 14, 16) if brightest < 2**bits),
-    )
+    facts = [fact for fact in in_threads(look, samples[:: max(len(samples) // 32, 1)]) if fact] or [(32, 32, -1, None)]
+    height, width = map(int, np.median([fact[:2] for fact in facts], 0))
+    if measured := [fact[3] for fact in facts if fact[3] is not None]:
+        bands = statistics.mode(one.shape[1] for one in measured)
+        return (height, width), learnt_range([one for one in measured if one.shape[1] == bands])
+    if (brightest := max(fact[2] for fact in facts)) < 0:
+        return (height, width), None
+    return (height, width), (0, next(2**bits - 1 for bits in (10, 12, 14, 16) if brightest < 2**bits))

@@ -21,6 +21,7 @@ class Sample:
     row: int | None = None  # in a table
     split: str | None = None
     class_folder: str | None = None  # names its class, unless a table does
+    volume: str | None = None  # what the slices of one volume, or the tiles of one raster, share
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Layout:
     owners: dict[str, str] = field(default_factory=dict)  # the image of each mask, depth map and the like
     doubts: list[Doubt] = field(default_factory=list)
     left_out: dict[str, int] = field(default_factory=dict)  # how many files, for each reason
+    drawn_classes: tuple[str, ...] = ()  # where its masks are drawn from boxes
 
     @property
     def distinct(self) -> list[Sample]:
@@ -78,7 +80,7 @@ def folder_of(relative: str) -> str:
 
 def stem_of(relative: str) -> str:
     """The file's name in lower case, without its extension."""
-    name = relative.rpartition("/")[2].lower()
+    name = relative.rpartition("/")[2].lower().removesuffix(".gz")
     return name.rpartition(".")[0] or name
 
 

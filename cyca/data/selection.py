@@ -8,12 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from cyca.config.options import STANDARD_STREAM, PathLike
+from cyca.data.boxes.drawing import with_boxes_as_masks
 from cyca.data.discovery.annotations import image_stem
 from cyca.data.discovery.recognition import recognise
 from cyca.data.discovery.summary import in_one_line, splits_of
 from cyca.data.layout import Layout, Sample, from_paths, matches
+from cyca.data.slices import in_slices
 from cyca.errors import CycaError, UsageError
 from cyca.io.files import as_path
+from cyca.io.held_files import Spool
 from cyca.io.images import is_image
 from cyca.io.videos import is_video, require_library
 from cyca.runtime.progress import progress
@@ -32,8 +35,12 @@ def select(
     option: str = "--src",
     masks: PathLike | None = None,
     splits: Sequence[str] = (),
+    whole: bool = False,
 ) -> Layout:
-    """Of a dataset that holds several splits, the first of `splits` that is there is taken. Says what was read."""
+    """Of a dataset that holds several splits, the first of `splits` that is there is taken. Says what was read.
+
+    Unless the files are wanted `whole`, volumes and large rasters are taken apart, and boxes are drawn as masks.
+    """
     if src is not None:
         layout = narrowed(recognise(src, option, without, masks), files_from, include, exclude, without)
     elif files_from is None:
@@ -51,6 +58,8 @@ def select(
     _refuse_doubts(layout, option, needs_labels=bool(splits) and option == "--src")
     source, named = (src, option) if src else ("the list", "--files-from")
     log.info("%s: %s", named, in_one_line(layout, str(source), split, with_labels=option != "--tgt"))
+    if not whole:
+        layout = in_slices(with_boxes_as_masks(layout) if splits and option == "--src" else layout)
     return _with_frames(layout) if option == "--tgt" else layout
 
 
@@ -60,7 +69,7 @@ def _with_frames(layout: Layout) -> Layout:
         return layout
     samples = [sample for sample in layout.samples if not is_video(sample.path)]
     require_library()
-    from cyca.io.videos.stills import Spool, stills
+    from cyca.io.videos.stills import stills
 
     spool, others = Spool(), len(samples)
     with progress("Taking frames from videos", len(videos)) as advance:

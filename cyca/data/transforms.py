@@ -24,7 +24,7 @@ def _field(x: Tensor, rng: BatchRng, cells: int, channels: int) -> Tensor:
     )
 
 
-def _sampling_grid(x: Tensor, rng: BatchRng, transforms: Collection[str], strength: float) -> Tensor:
+def sampling_grid(x: Tensor, rng: BatchRng, transforms: Collection[str], strength: float) -> Tensor:
     def draw(transform: str, extent: float) -> Tensor:
         return rng.uniform(x, -extent * strength, extent * strength, 1, 1) * (transform in transforms)
 
@@ -51,7 +51,9 @@ def _tone(x: Tensor, rng: BatchRng) -> Tensor:
 
 
 def _colour(x: Tensor, rng: BatchRng) -> Tensor:
-    x = kornia.enhance.adjust_saturation_with_gray_subtraction(x, rng.uniform(x, -0.5, 1.5).clamp(min=0))
+    saturation = rng.uniform(x, -0.5, 1.5).clamp(min=0)
+    if x.shape[1] in (1, 3):  # other bands are no colours, and what they measure lies in their ratios
+        x = kornia.enhance.adjust_saturation_with_gray_subtraction(x, saturation)
     return (x * rng.uniform(x, 0.75, 1.25, x.shape[1], 1, 1)).clamp(0, 1)
 
 
@@ -144,7 +146,7 @@ def augment(
     grid, rng = None, rng or BatchRng()
     with torch.autocast(x.device.type, enabled=False), torch.no_grad():
         if any(transform in transforms for transform in GEOMETRY):
-            grid = _sampling_grid(x, rng, transforms, strength)
+            grid = sampling_grid(x, rng, transforms, strength)
             x = F.grid_sample(x, grid, padding_mode="border", align_corners=False)
         for transform, (change, fraction) in APPEARANCE.items():
             if transform in transforms:

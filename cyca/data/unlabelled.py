@@ -22,7 +22,9 @@ def by_content(layouts: Sequence[Layout], option: str, labelled: Sequence[Sample
     The `labelled` images give their labels to those with the same content, or else join them.
     """
     refuse([problem for layout in layouts for problem in layout.unreadable])
-    samples = [Sample(sample.path, sample.relative) for layout in layouts for sample in layout.samples]
+    samples = [
+        Sample(sample.path, sample.relative, volume=sample.volume) for layout in layouts for sample in layout.samples
+    ]
     if len(samples) < 2:
         raise CycaError(f"{option}: {layouts[0].root} has one image. This needs more, and best some hundreds.")
     known = _by_digest(labelled)

@@ -73,7 +73,7 @@ def largest_difference(model: bytes, graph: nn.Module, examples: Sequence[Tensor
 
     Masks can differ where two classes tie, so their difference is the fraction of such pixels.
     """
-    largest = 0.0
+    largest, span = 0.0, getattr(graph, "span", 1)  # a scan's values count in their range
     session = open_session(model)
     for example in examples:
         shape = "x".join(map(str, example.shape))
@@ -87,7 +87,9 @@ def largest_difference(model: bytes, graph: nn.Module, examples: Sequence[Tensor
             ) from None
         # A level is a 255th of the range, whatever the depth.
         limit = FLOAT_TOLERANCE if expected.dtype.kind == "f" else np.iinfo(expected.dtype).max / 255
-        difference = float(np.abs(found.astype(float) - expected).max()) if found.shape == expected.shape else np.inf
+        difference = (
+            float((np.abs(found.astype(float) - expected) / span).max()) if found.shape == expected.shape else np.inf
+        )
         if expected.ndim == 3 and found.shape == expected.shape:
             difference, limit = float(np.mean(found != expected)), FLOAT_TOLERANCE
         if not difference <= limit:

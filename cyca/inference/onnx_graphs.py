@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from cyca.inference.precision import probe_image
-from cyca.io.pixels import FULL_RANGE, from_signed, to_signed, with_channels
+from cyca.io.levels import AnyRange, ends, is_per_band, shown
+from cyca.io.pixels import from_signed, levels_of, to_signed, type_for, with_channels
 from cyca.models.checkpoints.format import ModelCard
 
 IMAGE_AXES = {0: "batch", 1: "height", 2: "width"}
@@ -31,10 +32,13 @@ def signed_examples(channels: int, count: int, height: int, width: int) -> Tenso
     return (0.9 * tall + 0.1 * noise).reshape(count, height, width, channels)
 
 
+def channel_order(channels: int) -> str:
+    return {1: "grey", 3: "RGB"}.get(channels, f"{channels} bands, as in the files")
+
+
 def _described(card: ModelCard, layout: str, values: str, sizes: str) -> dict[str, str]:
-    order = "RGB" if card.preprocessing.channels == 3 else "grey"
     return {
-        "channel_order": order,
+        "channel_order": channel_order(card.preprocessing.channels),
         "classes": json.dumps(card.classes),
         "layout": layout,
         "values": values,
@@ -60,8 +64,39 @@ def image_graph(
 ) -> Graph:
     """Decoded images of any size in. It is traced at the first count, height and width, and checked at the others."""
     preprocessing = card.preprocessing
-    dtype = torch.uint8 if preprocessing.input_range is None else torch.uint16
-    levels = preprocessing.input_range or FULL_RANGE[dtype]
-    example, *checks = (from_signed(signed_examples(preprocessing.channels, *one), levels, dtype) for one in shapes)
-    values = "uint{}, {} to {} in, {} out".format(8 * dtype.itemsize, *levels, meaning)
-    return Graph(module, example, IMAGE_AXES, ("image", output), checks, _described(card, "NHWC", values, "any"))
+    levels, dtype = preprocessing.input_range, type_for(preprocessing.input_range)
+    example, *checks = (examples_in(levels, preprocessing.channels, one) for one in shapes)
+    if levels and dtype.is_floating_point:
+        module = nn.Sequential(InRange(levels), module)
+    described = _described(card, "NHWC", f"{values_in(levels)} in, {meaning} out", "any")
+    return Graph(module, example, IMAGE_AXES, ("image", output), checks, described)
+
+
+def examples_in(levels: AnyRange | None, channels: int, shape: tuple[int, ...]) -> Tensor:
+    """Of a count, a height and a width, in the type that a graph with this range takes."""
+    pixels = from_signed(signed_examples(channels, *shape), levels_of(dtype := type_for(levels), levels), dtype)
+    return InRange(levels).restored(pixels) if levels and dtype.is_floating_point else pixels
+
+
+def values_in(levels: AnyRange | None) -> str:
+    if levels and is_per_band(levels):
+        return f"float32, {shown(levels)}"
+    return "uint{}, {} to {}".format(16 if levels else 8, *levels or (0, 255))
+
+
+class InRange(nn.Module):
+    """A scan's values, with each band's range at 0 to 1. NaN, which marks a gap, comes to lie in the middle."""
+
+    low: Tensor
+    span: Tensor
+
+    def __init__(self, levels: AnyRange) -> None:
+        super().__init__()
+        for name, values in zip(("low", "span"), ends(levels), strict=True):
+            self.register_buffer(name, torch.from_numpy(values))
+
+    def forward(self, image: Tensor) -> Tensor:
+        return torch.where(image.isnan(), 0.5, (image - self.low) / self.span)
+
+    def restored(self, unit: Tensor) -> Tensor:
+        return unit * self.span + self.low

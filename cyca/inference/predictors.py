@@ -12,8 +12,9 @@ from cyca.data.layout import Sample
 from cyca.errors import CycaError
 from cyca.inference.forward import Forward
 from cyca.inference.pipeline import Loaded, stream
-from cyca.io.images import check_levels, decode, read_input
-from cyca.io.pixels import FULL_RANGE, from_signed, to_signed, with_channels
+from cyca.io.images import Image, decode, read_input
+from cyca.io.levels import ends, for_network
+from cyca.io.pixels import from_signed, levels_of, to_signed, type_for, with_channels
 from cyca.models.checkpoints.format import ModelCard, ModelCheckpoint, read_card
 from cyca.models.checkpoints.onnx_facts import read_onnx_metadata
 from cyca.runtime.devices import keep_freed_memory
@@ -29,11 +30,9 @@ class Predictor:
     def expect(self, images: int) -> None:
         """Hear the size of the job, before it starts."""
 
-    def prepare(self, pixels: np.ndarray) -> np.ndarray:
+    def prepare(self, image: Image) -> np.ndarray:
         """What can be done for one image, on any thread."""
-        if pixels.dtype == np.uint16:
-            check_levels(pixels, self.card.preprocessing.input_range)
-        return pixels
+        return for_network(image, self.card.preprocessing.input_range)
 
     def batch_size(self, shape: tuple[int, ...], variant: Any) -> int:
         height, width = self.card.preprocessing.size
@@ -69,11 +68,13 @@ class OnnxPredictor(Predictor):
         from cyca.inference.onnx_files import run_session
 
         preprocessing = self.card.preprocessing
-        dtype = torch.uint8 if preprocessing.input_range is None else torch.uint16
+        levels, dtype = preprocessing.input_range, type_for(preprocessing.input_range)
         if pixels.dtype != dtype or pixels.shape[3] != preprocessing.channels:
-            levels = preprocessing.input_range or FULL_RANGE[dtype]
-            x = to_signed(pixels, levels if pixels.dtype == dtype else FULL_RANGE[pixels.dtype])
-            pixels = from_signed(with_channels(x, preprocessing.channels), levels, dtype)
+            x = with_channels(to_signed(pixels, levels_of(pixels.dtype, levels)), preprocessing.channels)
+            pixels = from_signed(x if dtype.is_floating_point else x.clamp(-1, 1), levels_of(dtype, levels), dtype)
+        if levels and dtype.is_floating_point:  # the graph has the range built in
+            low, span = map(torch.from_numpy, ends(levels))
+            pixels = pixels * span + low
         return torch.from_numpy(run_session(self.session, pixels))
 
 
@@ -85,7 +86,7 @@ class _Predicting[Outcome]:
         self.batch_size, self.run = predictor.batch_size, predictor.run
 
     def load(self, job: Sample) -> Loaded[None]:
-        return Loaded(self.predictor.prepare(decode(read_input(job.path)).pixels), None, None)
+        return Loaded(self.predictor.prepare(decode(read_input(job.path))), None, None)
 
     def finish(self, job: Sample, context: None, result: np.ndarray) -> Outcome:
         return self.conclude(job, result)

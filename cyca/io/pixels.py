@@ -3,25 +3,44 @@
 from collections.abc import Sequence
 from typing import Annotated, Any
 
+import numpy as np
 import torch
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 from torch import Tensor
 from torch.nn import functional as F
 
-Range = tuple[int, int]
-FULL_RANGE = {torch.uint8: (0, 255), torch.uint16: (0, 65_535)}
+from cyca.config.options import MAX_BANDS
+from cyca.io.levels import AnyRange, is_per_band, whole_range
+from cyca.io.levels import Range as Range
+
+FULL_RANGE = {torch.uint8: (0, 255), torch.uint16: (0, 65_535), torch.float32: (0, 1)}
 IGNORED = 255  # the label of a pixel that has no class
 WAYS = 8  # in which a square can be turned and mirrored
 LUMA = (0.299, 0.587, 0.114)
 
 
-def _ordered(levels: Range) -> Range:
-    if not 0 <= levels[0] < levels[1] <= 65_535:
+def _ordered(levels: Any) -> AnyRange:
+    low, high = map(np.array, levels)
+    if is_per_band(levels) and not (low.shape == high.shape and 0 < low.size <= MAX_BANDS and (low < high).all()):
+        raise ValueError("a range has a low and a higher high for each band")
+    if not is_per_band(levels) and not 0 <= low < high <= 65_535:
         raise ValueError("a range is [low, high] within 0 to 65535")
     return levels
 
 
-Levels = Annotated[Range, AfterValidator(_ordered)]
+_Bands = tuple[Annotated[float, Field(gt=-1e38, lt=1e38)], ...]
+# Format version 6 has the second form.
+Levels = Annotated[tuple[int, int] | tuple[_Bands, _Bands], AfterValidator(_ordered)]
+
+
+def levels_of(dtype: torch.dtype, levels: AnyRange | None) -> Range:
+    """Of pixels as `for_network` gives them."""
+    return (dtype == torch.uint16 and whole_range(levels)) or FULL_RANGE[dtype]
+
+
+def type_for(levels: AnyRange | None) -> torch.dtype:
+    """Of the pixels that `for_network` gives for such a network's own images."""
+    return torch.uint8 if levels is None else torch.float32 if is_per_band(levels) else torch.uint16
 
 
 def to_signed(pixels: Tensor, levels: Range) -> Tensor:
@@ -31,7 +50,8 @@ def to_signed(pixels: Tensor, levels: Range) -> Tensor:
 
 def from_signed(x: Tensor, levels: Range, dtype: torch.dtype) -> Tensor:
     low, high = levels
-    return (x * ((high - low) / 2)).add_((high + low) / 2).round_().to(dtype)
+    x = (x * ((high - low) / 2)).add_((high + low) / 2)
+    return x if dtype.is_floating_point else x.round_().to(dtype)
 
 
 def _luma(x: Tensor) -> Tensor:
@@ -40,9 +60,17 @@ def _luma(x: Tensor) -> Tensor:
 
 
 def with_channels(x: Tensor, channels: int) -> Tensor:
-    """Grey or colour NHWC floats as the one or the other."""
+    """NHWC floats as grey, colour or more bands. Many bands are shown by the means of their thirds."""
     if x.shape[-1] == channels:
         return x
+    if x.shape[-1] == 2:
+        x = torch.cat([x, x.mean(-1, keepdim=True)], -1)
+    elif x.shape[-1] > 3:
+        x = x[..., :3] if x.shape[-1] < 6 else torch.stack([part.mean(-1) for part in x.tensor_split(3, -1)], -1)
+    if x.shape[-1] == channels:
+        return x
+    if channels not in (1, 3):
+        return x[..., torch.arange(channels, device=x.device) % x.shape[-1]]
     return x.expand(-1, -1, -1, 3) if channels == 3 else _luma(x)
 
 

@@ -39,6 +39,7 @@ class Cut(OneWay):
         settings: Contrast,
         device: torch.device,
         labeler: Callable[[Tensor], Tensor] | None = None,
+        kinds: int = 1,  # it compares whole images
     ) -> None:
         super().__init__(generator, loaders, settings, device)
         self.labeler, shape = labeler, generator.shape

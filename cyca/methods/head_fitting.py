@@ -102,8 +102,11 @@ def refit_head(model: TaskModel, source: Loader, target: Loader | None = None) -
 @torch.no_grad()
 def cross_validated_recall(model: TaskModel, source: Loader) -> float:
     """The mean over the classes, of heads that were fitted without the images that they are scored on."""
-    features, logits, labels = source.read(model, source.sample(MOST_VALIDATED))
-    folds, predicted = turn_in_class(labels.cpu()).to(labels.device) % FOLDS, torch.empty_like(labels)
+    features, logits, labels = source.read(model, positions := source.sample(MOST_VALIDATED))
+    volumes = source.images.volumes_of(source.members[positions])
+    firsts = turn_in_class(volumes) == 0  # a volume's slices all go where its first does
+    folds = (turn_in_class(labels.cpu()[firsts])[volumes] % FOLDS).to(labels.device)
+    predicted = torch.empty_like(labels)
     for fold in folds.unique():
         if (held := folds == fold).all() or not features.isfinite().all():
             return 0.0

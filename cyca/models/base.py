@@ -8,8 +8,10 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cyca.config.options import MAX_BANDS
 from cyca.errors import UsageError
-from cyca.io.pixels import FULL_RANGE, Levels, middle, with_channels
+from cyca.io.levels import for_bands
+from cyca.io.pixels import Levels, levels_of, middle, with_channels
 
 Side = Annotated[int, Field(ge=8, le=4096)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
@@ -22,7 +24,7 @@ class Preprocessing(BaseModel, frozen=True, extra="forbid"):
     size: tuple[Side, Side]  # height, width
     mean: tuple[Finite, ...]
     std: tuple[Annotated[float, Field(gt=0, allow_inf_nan=False)], ...]
-    input_range: Levels | None = None  # of 16-bit files
+    input_range: Levels | None = None  # of 16-bit files and scans
     # Format version 2. They are left out at their defaults, so that earlier files and their digests stay as they are.
     crop: float | None = Field(None, ge=0.25, le=1, exclude_if=lambda crop: crop is None)  # timm's crop_pct
     interpolation: Literal["bilinear", "bicubic"] = Field("bilinear", exclude_if=lambda name: name == "bilinear")
@@ -35,8 +37,8 @@ class Preprocessing(BaseModel, frozen=True, extra="forbid"):
 
     @model_validator(mode="after")
     def _check_channels(self) -> Preprocessing:
-        if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean):
-            raise ValueError("mean and std need one number each, or three")
+        if not 0 < len(self.mean) == len(self.std) <= MAX_BANDS:
+            raise ValueError("mean and std need one number for each channel")
         return self
 
     @property
@@ -59,9 +61,11 @@ class Preprocessing(BaseModel, frozen=True, extra="forbid"):
         return f"{resizing}, mean {list(self.mean)}, std {list(self.std)}" + ", as BGR" * self.bgr
 
     def to_unit(self, pixels: Tensor, size: tuple[int, int] | None = None) -> Tensor:
-        """An NHWC uint8 or uint16 batch as NCHW floats from 0 to 1: as the network takes it, or whole at `size`."""
-        low, high = (pixels.dtype == torch.uint16 and self.input_range) or FULL_RANGE[pixels.dtype]
-        x = with_channels(pixels.float().sub_(low).div_(high - low), self.channels).permute(0, 3, 1, 2)
+        """An NHWC batch from `for_network` as NCHW floats from 0 to 1: as the network takes it, or whole at `size`."""
+        low, high = levels_of(pixels.dtype, self.input_range)
+        x = with_channels(
+            pixels if pixels.is_floating_point() else pixels.float().sub_(low).div_(high - low), self.channels
+        ).permute(0, 3, 1, 2)
         if size or self.crop is None:
             return self._resized(x, size or self.size)
         high, wide = (self.side_before_crop(side, self.crop) for side in self.size)
@@ -81,11 +85,18 @@ class Preprocessing(BaseModel, frozen=True, extra="forbid"):
         return x.clamp(0, 1) if self.interpolation == "bicubic" else x  # which overshoots
 
 
+def repeated(values: tuple[float, ...], channels: int) -> tuple[float, ...]:
+    """One for each band, as timm repeats a first layer's filters."""
+    return (values * channels)[:channels]
+
+
 def make_preprocessing(channels: int, **fields: Any) -> Preprocessing:
     for name in "mean", "std":
         fields[name] = tuple(fields[name]) * (channels if len(fields[name]) == 1 else 1)
         if len(fields[name]) != channels:
             raise UsageError(f"--{name}: the network has {channels} channel(s). Give one number, or one for each.")
+    if channels not in (1, 3):  # the range then says how many bands an image needs
+        fields["input_range"] = for_bands(fields.get("input_range") or (0, 255), channels)
     try:
         return Preprocessing(**fields)
     except ValidationError as error:

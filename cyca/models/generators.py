@@ -10,6 +10,7 @@ import torch
 from pydantic import BaseModel, Field, model_validator
 from torch import Tensor, nn
 
+from cyca.config.options import MAX_BANDS
 from cyca.models.ops import CountingOps, Layer, Norm, Ops, PlainOps, coefficient_count
 from cyca.models.trunks import Trunk
 
@@ -18,8 +19,8 @@ class GeneratorShape(BaseModel, frozen=True, extra="forbid"):
     """All that is needed to build a generator."""
 
     family: Literal["resnet", "unet", "light", "redraw"] = "resnet"
-    in_channels: Literal[1, 3] = 3
-    out_channels: Literal[1, 3] = 3
+    in_channels: int = Field(default=3, ge=1, le=MAX_BANDS)
+    out_channels: int = Field(default=3, ge=1, le=MAX_BANDS)
     width: int = Field(64, ge=1, le=1024)
     depth: int = Field(9, ge=0, le=64)  # residual blocks, or a U-Net's levels
     norm: Norm = "instance"
@@ -159,6 +160,8 @@ class LightGenerator(Generator):
     def __init__(self, shape: GeneratorShape) -> None:
         super().__init__(shape)
         self.multiple, self.smallest = 16 * shape.shrink, 32 * shape.shrink
+        if max(shape.in_channels, shape.out_channels) > 3:
+            self.values_per_pixel += coefficient_count(shape.in_channels, shape.out_channels) // 8
         quarter, eighth, sixteenth = (shape.width * times for times in (2, 3, 4))
         layer = functools.partial(Layer, reflect=True, bias=True)
         self.stem = layer(shape.in_channels, quarter, 6, stride=4)

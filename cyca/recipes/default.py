@@ -81,9 +81,12 @@ _SOURCE_FREE = Recipe(
 )
 # A fine class fills no cell of the backbone's, so it cannot be pasted.
 _STUDENT = for_segmenter(
-    600, 400, {"balance": 0.2}, detailed=_FINE | {"steps": 600, "learning_rate": 3e-3, "mixing": 0}
+    600,
+    400,
+    {"balance": 0.2},
+    detailed=_FINE | {"steps": 600, "learning_rate": 3e-3, "mixing": 0},
+    large={"balance": 0.35, "dice": 0.5, "muon": 0.3},
 )
-_STUDENT = replace(_STUDENT, large=_STUDENT.large | {"balance": 0.35, "dice": 0.5, "muon": 0.3})
 _TAUGHT_MASKS = Recipe(
     PrepareSource(),
     TrainFirstModel(Supervised, SEGMENTER, augments=True),
@@ -129,12 +132,15 @@ _GENERATORS = GeneratorDefaults(
         "resnet": {"anchor": 10},
     },
     for_photos="light",
+    for_classes="redraw",
 )
+# Classes hold the content in place, so change may come cheap.
+_REDRAWING = GeneratorDefaults({"steps": 4000, "muon": 0.4}, with_classes={"steps": 2000, "change": 0.03})
 _REDRAW = Recipe(
     TrainLabeler(),
     HoldOutImages(),
     FindRegions(),
-    TrainOneGenerator(GeneratorDefaults({"steps": 4000, "muon": 0.4}), Redrawing, ("redraw",)),
+    TrainOneGenerator(_REDRAWING, Redrawing, ("redraw",)),
 )
 TRANSLATOR = Recipe(
     TrainLabeler(),

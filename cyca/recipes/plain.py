@@ -17,7 +17,12 @@ CLASSIFIER_EPOCHS, SEGMENTER_EPOCHS = 3, 1  # at least, so that a large set is n
 
 
 def for_segmenter(
-    steps: int, frozen_steps: int, own: Table, frozen: Table | None = None, detailed: Table | None = None
+    steps: int,
+    frozen_steps: int,
+    own: Table,
+    frozen: Table | None = None,
+    detailed: Table | None = None,
+    large: Table | None = None,
 ) -> Defaults:
     """`frozen_steps` and `frozen` are for a decoder that is trained alone, and `detailed` if it sees every pixel."""
     whole = {
@@ -29,7 +34,9 @@ def for_segmenter(
         "weight_decay": 0.05,
     }
     backbone = whole | {"batch_size": 4, "learning_rate": 2e-3, "encoder_share": 0.15}
-    return Defaults(whole | own, backbone | own, (frozen or {}) | {"steps": frozen_steps}, detailed or {})
+    return Defaults(
+        whole | own, backbone | own | (large or {}), (frozen or {}) | {"steps": frozen_steps}, detailed or {}
+    )
 
 
 def training(stage: Train, caches: bool = True) -> Recipe:

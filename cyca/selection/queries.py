@@ -7,12 +7,14 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from cyca.io.files import write_whole
-from cyca.io.images import HeldFile
+from cyca.io.held_files import HeldFile
+from cyca.io.images import decode
 from cyca.selection.estimate import Reference
 
 QUERIES = 50
@@ -44,10 +46,14 @@ def write_queries(folder: Path, paths: Sequence[str]) -> Path:
 
 
 def _saved(path: str, start: Path) -> str:
-    """A video's frame becomes a file, so that it can be looked at."""
+    """A video's frame or a volume's slice becomes a file, so that it can be looked at."""
     if not isinstance(path, HeldFile):
         return path
-    write_whole(Path(name := f"{start}-{os.path.basename(path)}"), path.read())
+    name, data = f"{start}-{os.path.basename(path)}", path.read()
+    if not name.endswith(".png"):  # a slice, whose values must stay as they are
+        np.save(buffer := io.BytesIO(), decode(data).pixels)
+        name, data = f"{name}.npy", buffer.getvalue()
+    write_whole(Path(name), data)
     return name
 
 

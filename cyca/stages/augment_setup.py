@@ -5,7 +5,7 @@ Every shard and rerun then goes by the same ones, even if files were added to th
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -48,9 +48,12 @@ class AugmentRecipe:
 
 
 def sampler_for(
-    request: Request, task: Task, layout: Layout, strength: float, copies: int
+    request: Request, task: Task, layout: Layout, strength: float, copies: int, keeps: Collection[str] | None = None
 ) -> tuple[Sampler, ModelCheckpoint, str]:
-    """`request.out` is the side folder. Also returns the model, and a digest of all that decides the samples."""
+    """`request.out` is the side folder. Also returns the model, and a digest of all that decides the samples.
+
+    `keeps` are the transforms that the labels can follow, if not those of the task.
+    """
     general, side, device = request.general, request.out, request.ranks.device
     recipe: AugmentRecipe = AUGMENT_RECIPES.load(general.recipe)
     settings = checked(Ascent, recipe.ascent(strength) | request.config.method)
@@ -61,7 +64,7 @@ def sampler_for(
         tensors, notes = _kept(file, identity, request.overwrite)
         known = len(tensors)
         if not notes:
-            tensors, transforms = _work_out(replace(request, out=model_file), recipe, task, layout)
+            tensors, transforms = _work_out(replace(request, out=model_file), recipe, task, layout, keeps)
             notes = {"format_version": SETUP_VERSION, "identity": identity, "families": transforms}
         checkpoint = load_own_model(model_file)
         assert checkpoint is not None
@@ -125,7 +128,9 @@ def _readable(request: Request, task: Task, layout: Layout) -> Layout:
     return replace(layout, samples=samples, unreadable=[])
 
 
-def _work_out(request: Request, recipe: AugmentRecipe, task: Task, layout: Layout) -> tuple[Tensors, list[str]]:
+def _work_out(
+    request: Request, recipe: AugmentRecipe, task: Task, layout: Layout, keeps: Collection[str] | None
+) -> tuple[Tensors, list[str]]:
     """Write the model to `request.out`. Returns a sample of the source, and the transforms that keep its labels."""
     general, training = request.general, task.training([_readable(request, task, layout)], request.ignore)
     request = replace(request, ranks=Ranks(request.ranks.device))  # other ranks wait for the lock, as shards do
@@ -143,7 +148,8 @@ def _work_out(request: Request, recipe: AugmentRecipe, task: Task, layout: Layou
     images, transforms = training.dataset(checkpoint.card), general.augmentations if recipe.transforms else []
     if transforms is None:
         transforms = checked_transforms(training.probe(checkpoint, images, general.seed), general.seed)
-    transforms = [transform for transform in transforms if transform in training.keep_labels]
+        transforms += [name for name in ("shift", "turn") if layout.drawn_classes and name not in transforms]
+    transforms = [transform for transform in transforms if transform in (keeps or training.keep_labels)]
     count = BANK_IMAGES if "clutter" in transforms else 1
     count = max(FITTED_VALUES // checkpoint.network.example(1).numel(), 2) if recipe.autoencoders else count
     x, labels = images.take(images.spread(count, torch.Generator().manual_seed(general.seed)))
@@ -157,4 +163,4 @@ def _domain(sampler: Sampler, tensors: Tensors, copy: int) -> torch.Tensor:
         return x
     chunk = max(2**17 // x[0, 0].numel(), 1)
     parts = zip(x.split(chunk), tensors["labels"].split(chunk), strict=True)
-    return torch.cat([sampler(one.to(device), labels.to(device), (), copy - 1).cpu() for one, labels in parts])
+    return torch.cat([sampler(one.to(device), labels.to(device), (), copy - 1)[0].cpu() for one, labels in parts])

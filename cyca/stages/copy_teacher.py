@@ -19,7 +19,7 @@ from cyca.engine.request import Request
 from cyca.engine.run import Run
 from cyca.errors import UsageError
 from cyca.inference.precision import psnr
-from cyca.io.files import check_not_input, digest_of_file
+from cyca.io.files import digest_of_file
 from cyca.io.pixels import FULL_RANGE, from_signed, resize_image, to_signed
 from cyca.methods.copying import Copy, Copying
 from cyca.models.backbones import SMALL_SIDE
@@ -29,8 +29,9 @@ from cyca.models.pruning import prune, pruned_shape
 from cyca.runtime.progress import progress
 from cyca.stages.base import Context, Recipe, Stage
 from cyca.stages.one_generator import closing_schedule, held_out_count, split, train_keeping_best
+from cyca.stages.translator_run import run_for_generators
 from cyca.translation.held_out import first_images
-from cyca.translation.monitor import NAMES, Monitor
+from cyca.translation.monitor import Monitor
 from cyca.translation.opening import OpenedGenerator
 from cyca.translation.setup import Domain, generator_shapes
 
@@ -43,6 +44,7 @@ PERFECT_PSNR = 50  # in dB, as a score of 1
 
 class CopyContext(Context):
     settings: Copy
+    is_held_out: bool
     lessons: Dataset  # each view of an image, with the teacher's result as further channels
     held_out: Tensor  # some of those, in -1..1
 
@@ -50,6 +52,7 @@ class CopyContext(Context):
         self, request: Request, run: Run, source: Unlabelled, teacher: OpenedGenerator, recipe: Recipe
     ) -> None:
         super().__init__(request, run)
+        self.recipe = recipe
         self.teacher, self.domain = teacher, Domain.of(source.samples, teacher.intensities.input_range)
         table = recipe.main.defaults | {"steps": request.profile.translator_steps * recipe.main.defaults["steps"]}
         self.settings = request.settings(Copy, table, request.config.method, least_batch=1)
@@ -81,7 +84,8 @@ class AskTeacher(Stage[CopyContext]):
         tiles = max(round(math.prod(context.domain.size) / pixels), 1)
         most = min(2 * tiles * len(images), context.request.profile.pseudo_labelled_images, KEPT_BYTES // (12 * pixels))
         held = held_out_count(len(images), pixels, context.request.config.seconds)
-        rest, _ = split(images, held)
+        rest, apart = split(images, held)
+        context.is_held_out = len(rest) < len(images)
         translator = context.teacher.translator(images=most)
         torch.manual_seed(seed_of(context.general.seed, self.name))
 
@@ -100,7 +104,7 @@ class AskTeacher(Stage[CopyContext]):
             torch.manual_seed(seed_of(context.general.seed, self.name))
             found = []
             with progress("Asking the teacher", held + count) as advance:
-                for part, number in (images, held), (rest, count):
+                for part, number in (apart, held), (rest, count):
                     for view in _lessons(context, translator, part, number):
                         found.append(view)
                         advance(len(found))
@@ -160,7 +164,7 @@ class TrainCopy(Stage[CopyContext]):
         method = Copying(generator, [loader], context.settings, device)
         levels = context.domain.levels, context.teacher.intensities.output_range
         facts = context.summary | {"network": str(shape)}
-        monitor = Monitor(context.run, method.ema.network, [x, wanted], levels, [shape], None, facts)
+        monitor = Monitor(context.run, method.ema.network, [x, wanted], levels, [shape], None, facts, is_paired=True)
 
         def judge(made: Tensor) -> dict[str, float]:
             return {"psnr": (found := psnr(made, wanted)), "score": min(found / PERFECT_PSNR, 1)}
@@ -173,13 +177,7 @@ def run_copy_recipe(
 ) -> dict[str, Any]:
     if request.general.recipe != "default":
         raise UsageError("--teacher has a recipe of its own. Drop --recipe.")
-    files = [request.out / name for name in NAMES]
-    for file in files:
-        check_not_input(file, spec.path, *request.files.values())
-    identity = request.identity("train translator") | {"--src": source.digest}
-    identity |= {"--teacher": [digest_of_file(spec.path), teacher.settings]}
+    identity: dict[str, Any] = {"--src": source.digest, "--teacher": [digest_of_file(spec.path), teacher.settings]}
     identity |= {"--weights": request.weights and digest_of_file(request.files["weights"])}
-    with Run(request, identity, files) as run:
-        if run.summary is not None:
-            return run.summary if run.ranks.is_main else {}
-        return recipe.run(CopyContext(request, run, source, teacher, recipe))
+    inputs = spec.path, *request.files.values()
+    return run_for_generators(request, identity, inputs, lambda run: CopyContext(request, run, source, teacher, recipe))

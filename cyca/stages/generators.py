@@ -102,10 +102,12 @@ def _annotators(context: TranslatorContext) -> tuple[Sequence[Annotate | None], 
         context.request,
         context.run.ranks.device,
     )
+    if context.shapes[0].family == "redraw" and not context.has_classes:
+        return [None, None], 1
     if regions and labeler is not None and (labeler.whole.is_dense or context.is_small):
         outputs = labeler(torch.zeros(1, 1, *context.sizes[0][1], device=device)).shape[1]
         return ([labeler.predictions] * 2, outputs) if outputs <= IGNORED else ([None, None], 1)
-    if regions < 2 or context.is_small:
+    if not regions or context.is_small:
         return [None, None], 1
     frames = int(min(FITTED_FRAMES, max((request.config.seconds or math.inf) * FITTED_FRAMES_PER_SECOND, 2)))
     weights = request.files.get("weights", request.general.pretrained)

@@ -31,9 +31,14 @@ def _can_spare(images: int) -> bool:
     return images >= ONE_IN * LEAST_HELD_OUT
 
 
-def split(images: Dataset, count: int) -> tuple[Dataset, Tensor]:
-    """The images to train on, and the held-out ones in -1..1."""
-    return images.part(torch.arange(count * _can_spare(len(images)), len(images))), first_images(images, count)
+def split(images: Dataset, count: int) -> tuple[Dataset, Dataset]:
+    """The images to train on, and those to judge by."""
+    volumes = images.volumes_of(torch.arange(len(images)))
+    sizes = volumes.bincount()  # they are numbered in order, so the first few are held out whole
+    held = volumes < ((sizes.cumsum(0) < count).sum() + 1)
+    if not _can_spare(len(images)) or 3 * held.sum() > len(images):
+        return images, images.part(torch.arange(count))
+    return images.part((~held).nonzero()[:, 0]), images.part(held.nonzero()[:count, 0])
 
 
 class HoldOutImages(Stage[TranslatorContext]):
@@ -46,7 +51,12 @@ class HoldOutImages(Stage[TranslatorContext]):
             held_out_count(len(images), size[0] * size[1], context.request.config.seconds)
             for images, (size, _) in zip(context.images, context.sizes, strict=True)
         )
-        context.images, context.held_out = map(list, zip(*map(split, context.images, counts, strict=True), strict=True))
+        parts = list(map(split, context.images, counts, strict=True))
+        context.is_held_out = all(
+            len(rest) < len(whole) for (rest, _), whole in zip(parts, context.images, strict=True)
+        )
+        context.images = [rest for rest, _ in parts]
+        context.held_out = [first_images(apart, len(apart)) for _, apart in parts]
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +83,7 @@ def closing_schedule(context: Context) -> Schedule:
 
 
 def train_keeping_best(
-    stage: Stage, context: Context, method: OneWay, monitor: Monitor, held_out: Tensor, judge: Judge, verdict: str
+    stage: Stage, context: Any, method: OneWay, monitor: Monitor, held_out: Tensor, judge: Judge, verdict: str
 ) -> None:
     """The `verdict` has places for the judge's figures."""
     generator = method.ema.network[0]
@@ -84,7 +94,7 @@ def train_keeping_best(
     def conclude() -> dict[str, Any]:
         best.look(monitor.steps)
         monitor.facts = monitor.facts | (figures := best.restore())
-        judged = "held-out images" if _can_spare(context.summary["source_images"]) else "images that it trained on"
+        judged = "held-out images" if context.is_held_out else "images that it trained on"
         monitor.advice = f" On {judged} {verdict.format(**figures)} That was its best, at step {figures['best_step']}."
         return monitor.publish(finished=True)
 

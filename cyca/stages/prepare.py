@@ -92,12 +92,18 @@ def transforms_for(context: ModelContext, leaves_out: tuple[str, ...] = ()) -> l
 
 
 def hold_out(images: Dataset, seed: int, most: int, fine_tunes: bool) -> tuple[Dataset, Dataset]:
-    """Every twentieth image of each class, so that a small class keeps all of its own. Copies go with their image."""
+    """Every twentieth image of each class, so that a small class keeps all of its own. Copies go with their image.
+
+    A volume or a raster counts as one image.
+    """
     firsts: dict[str, int] = {}
     plainest = sorted(range(len(images)), key=lambda index: len(images.samples[index].relative))
     groups = torch.empty(len(images), dtype=torch.int64)
     groups[plainest] = torch.tensor(
-        [firsts.setdefault(original_of(images.samples[index]), index) for index in plainest]
+        [
+            firsts.setdefault(images.samples[index].volume or original_of(images.samples[index]), index)
+            for index in plainest
+        ]
     )
     order = torch.randperm(len(images), generator=torch.Generator().manual_seed(seed_of(seed, "held out")))
     order = order[groups[order] == order]
@@ -106,4 +112,6 @@ def hold_out(images: Dataset, seed: int, most: int, fine_tunes: bool) -> tuple[D
     if fine_tunes and held.sum() < FEW_HELD_OUT:
         held, most = turns % ONE_IN_FEW == 1, min(most, FEW_HELD_OUT)
     chosen = order[held & (held.cumsum(0) <= most)]
-    return images.part((~torch.isin(groups, chosen)).nonzero()[:, 0]), images.part(chosen)
+    is_held = torch.isin(groups, chosen)
+    slices = torch.tensor([bool(sample.volume) for sample in images.samples]).index_fill(0, chosen, False) & is_held
+    return images.part((~is_held).nonzero()[:, 0]), images.part(torch.cat([chosen, slices.nonzero()[:, 0]]))

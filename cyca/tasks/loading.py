@@ -11,6 +11,7 @@ from cyca.config.options import refuse_unused
 from cyca.data.labels import listed
 from cyca.engine.objective import mean_recall, skill
 from cyca.errors import CycaError, UsageError, explain
+from cyca.io.levels import as_stated
 from cyca.models.backbones import IMAGENET_MEAN, IMAGENET_STD
 from cyca.models.base import TaskModel
 from cyca.models.checkpoints.format import ModelCard, ModelCheckpoint, load_own_model
@@ -37,7 +38,10 @@ def own_model(spec: ModelSpec) -> ModelCheckpoint | None:
         return None
     for name in spec.hints:
         raise UsageError(f"--{name}: {spec.path} says this of itself. Drop the option.")
-    return own.with_card(preprocessing=own.card.preprocessing.model_copy(update=spec.preprocessing))
+    levels = as_stated(spec.preprocessing.get("input_range"), own.card.preprocessing.input_range)
+    return own.with_card(
+        preprocessing=own.card.preprocessing.model_copy(update=spec.preprocessing | {"input_range": levels})
+    )
 
 
 def open_if_folder(spec: ModelSpec) -> Opened | None:

@@ -20,9 +20,9 @@ from cyca.engine.loop import seed_of
 from cyca.engine.request import Request
 from cyca.errors import UsageError
 from cyca.io.files import digest_of_bytes
-from cyca.io.pixels import Range
+from cyca.io.levels import AnyRange, as_stated, bands_of
 from cyca.models.backbones import DEFAULT_BACKBONE, SMALL_SIDE, Architecture, architecture_named
-from cyca.models.base import Preprocessing, TaskModel, make_preprocessing
+from cyca.models.base import Preprocessing, TaskModel, make_preprocessing, repeated
 from cyca.models.checkpoints.format import ModelCard, ModelCheckpoint, build_model
 from cyca.models.checkpoints.spec import ModelSpec
 from cyca.models.classifier import Classifier
@@ -162,10 +162,15 @@ def architecture_for(request: Request, native: Size) -> Architecture:
     return architecture
 
 
-def preprocessing_for(request: Request, architecture: Architecture, size: Size, levels: Range | None) -> Preprocessing:
+def preprocessing_for(
+    request: Request, architecture: Architecture, size: Size, levels: AnyRange | None
+) -> Preprocessing:
     _, mean, std, _ = architecture.usual_input
-    usual = {"size": size, "mean": mean, "std": std, "input_range": levels}
-    return make_preprocessing(len(mean), **(usual | request.model.preprocessing))
+    channels, stated = bands_of(levels) or len(mean), request.model.preprocessing
+    usual = {"size": size, "mean": repeated(mean, channels), "std": repeated(std, channels)}
+    return make_preprocessing(
+        channels, **(usual | stated | {"input_range": as_stated(stated.get("input_range"), levels)})
+    )
 
 
 def small_probe(checkpoint: ModelCheckpoint, size: Size, seed: int) -> TaskModel:

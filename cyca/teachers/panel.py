@@ -11,7 +11,7 @@ from cyca.config.registry import FOUNDATIONS
 from cyca.data.dataset import Dataset
 from cyca.data.layout import Sample
 from cyca.errors import CycaError
-from cyca.io.pixels import Range
+from cyca.io.levels import AnyRange
 from cyca.models.base import make_preprocessing
 from cyca.teachers.foundation import SIZE
 
@@ -34,7 +34,7 @@ def if_at_hand[Teacher](name: str, build: Callable[[Any], Teacher]) -> Teacher |
 
 
 def ask(
-    names: Sequence[str], samples: Sequence[Sample], texts: Sequence[str], levels: Range | None, device: torch.device
+    names: Sequence[str], samples: Sequence[Sample], texts: Sequence[str], levels: AnyRange | None, device: torch.device
 ) -> Answers:
     """One at a time, to spare memory. One that is not at hand is left out."""
     features, cosines, missing, images = {}, None, [], None

@@ -12,7 +12,7 @@ from cyca.engine.feature_store import FeatureStore
 from cyca.engine.method import snapshot
 from cyca.inference.dense_boxes import CERTAIN
 from cyca.inference.predictors import Predictor, TorchPredictor
-from cyca.io.pixels import FULL_RANGE, from_signed, resize_image
+from cyca.io.pixels import from_signed, levels_of, resize_image, type_for
 from cyca.models.base import Preprocessing, TaskModel
 from cyca.models.decoder import resized
 from cyca.runtime.devices import mixed_precision
@@ -127,8 +127,8 @@ def witness_in(name: str, predictor: Predictor) -> Witness:
     def network(x: Tensor) -> Tensor:
         if isinstance(predictor, TorchPredictor):
             return predictor.logits(x.to(predictor.device)).cpu()
-        dtype = torch.uint16 if preprocessing.input_range else torch.uint8
-        pixels = from_signed(x.movedim(1, -1) * 2 - 1, preprocessing.input_range or FULL_RANGE[dtype], dtype)
+        dtype = type_for(preprocessing.input_range)
+        pixels = from_signed(x.movedim(1, -1) * 2 - 1, levels_of(dtype, preprocessing.input_range), dtype)
         mask = predictor.run(pixels.contiguous()).long()  # cyca's own ONNX file gives nothing else
         return CERTAIN * F.one_hot(mask, len(predictor.card.classes)).movedim(-1, 1).float()
 

@@ -35,7 +35,7 @@ def _correlation(one: Tensor, other: Tensor) -> float:
     return (_standardised(one) * _standardised(other)).mean().item()
 
 
-def fault_of(before: Tensor, after: Tensor, target: Tensor) -> tuple[str | None, str]:
+def fault_of(before: Tensor, after: Tensor, target: Tensor, is_paired: bool = False) -> tuple[str | None, str]:
     """From samples in -1..1: inverted, collapsed, unchanged or None, with a sentence on it."""
     if not after.isfinite().all():
         return "collapsed", "has collapsed: its output is not finite"
@@ -44,7 +44,7 @@ def fault_of(before: Tensor, after: Tensor, target: Tensor) -> tuple[str | None,
     if any(made < 0.2 * min(given, wanted) for given, made, wanted in (variety, contrast)):
         return "collapsed", "has collapsed: its images are blank, or much the same whatever goes in"
     correlation = _correlation(before, after)
-    is_meant = before[:, 0].shape == target[:, 0].shape and _correlation(before, target) < -0.2  # as by a teacher
+    is_meant = is_paired and _correlation(before, target) < -0.2  # as by a teacher
     if correlation < -0.2 and not is_meant and abs(_polarity(before) - _polarity(target)) < 0.6:
         return "inverted", f"turns dark into light (correlation {correlation:.2f}), though the domains do not differ so"
     change = (after - like(before, after)).abs().mean().item() / LEVEL

@@ -1,8 +1,9 @@
-"""Judging a generator: `eval` with one as its --ckpt, and `translate --labeler`."""
+"""Judging a generator: `eval` with one as its --ckpt."""
 
 import logging
 from collections import ChainMap, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,62 +13,21 @@ from torch import Tensor
 
 from cyca.config.options import Shard
 from cyca.data.dataset import survey
-from cyca.data.layout import Layout, Sample
-from cyca.errors import CycaError, is_out_of_memory
-from cyca.inference.folders import OnRecord, Record, Summary
-from cyca.io.images import check_levels, read_image
-from cyca.io.pixels import FULL_RANGE, Range, from_signed, to_signed
-from cyca.io.videos import is_video
-from cyca.models.checkpoints.format import Intensities
+from cyca.data.layout import Sample
+from cyca.errors import CycaError
+from cyca.inference.folders import Summary
+from cyca.io.images import Image, read_image
+from cyca.io.levels import AnyRange, ends, for_network, learnt_range, some_values, whole_range
+from cyca.io.pixels import levels_of, to_signed
 from cyca.runtime.distributed import Ranks
 from cyca.runtime.progress import progress
 from cyca.runtime.threads import in_threads
-from cyca.tasks.serving import labeler_at
+from cyca.translation.label_check import LabelCheck
 from cyca.translation.opening import OpenedGenerator
+from cyca.translation.scans import translated
 
 log = logging.getLogger(__name__)
 MOST_JUDGED = 500
-
-
-class LabelCheck:
-    """The fraction of a frozen model's predictions, for an image or for its pixels, that translation leaves alone."""
-
-    def __init__(self, path: Path, samples: Sequence[Sample], device: torch.device) -> None:
-        self.serving = labeler_at(path, device)
-        self.predictor = self.serving.predictor(samples)
-
-    def __call__(self, before: np.ndarray, after: np.ndarray) -> float:
-        results = [self.predictor.run(torch.from_numpy(self.predictor.prepare(one))[None]) for one in (before, after)]
-        old, new = map(self.serving.classes_in, results)
-        return round((old == new).float().mean().item(), 6)
-
-
-def with_labels_kept(
-    on_record: OnRecord, labeler: Path, layout: Layout, ranges: Intensities, device: torch.device
-) -> OnRecord:
-    """Judged on the files themselves, so that outputs of an earlier run get their figure too."""
-    check = LabelCheck(labeler, layout.samples, device)
-
-    def extended(record: Record) -> None:
-        if "out" in record and not is_video(str(record["out"])):
-            try:
-                before, after = (read_image(str(record[name])).pixels for name in ("src", "out"))
-                record["labels_kept"] = check(before, relevelled(after, ranges.output_range, ranges.input_range))
-            except (MemoryError, RuntimeError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                log.warning("%s: out of memory in --labeler, so it is not judged.", record["src"])
-                record["labels_kept"] = None
-        on_record(record)
-
-    return extended
-
-
-def relevelled(pixels: np.ndarray, levels: Range | None, wanted: Range | None) -> np.ndarray:
-    """A generator's 16-bit output in its input's range, which is the one that the labeler knows."""
-    if pixels.dtype != np.uint16 or levels is None or wanted is None:
-        return pixels
-    return from_signed(to_signed(torch.from_numpy(pixels), levels), wanted, torch.uint16).numpy()
 
 
 def judge_generator(
@@ -94,28 +54,39 @@ def judge_generator(
     def seen(when: str, x: Tensor) -> dict[str, Tensor]:
         return {f"{name} {when}": look(x) for name, look in looks.items()}
 
-    def figures_of(pixels: np.ndarray) -> dict[str, Any]:
-        if deep := pixels.dtype == np.uint16:
-            check_levels(pixels, levels)
-        chosen = translator.choose(translator.precisions_for(pixels))
-        made = translator(torch.from_numpy(pixels)[None], chosen, *[levels, levels] * deep)[0].cpu().numpy()
-        before, after = _unit(pixels, levels), _unit(made, levels)
-        kept = {} if check is None else {"labels_kept": check(pixels, made)}
-        structure = structure_kept(2 * before - 1, 2 * after - 1).item()
-        return kept | seen("before", before) | seen("after", after) | {"structure_kept": structure}
+    def figures_of(image: Image) -> dict[str, Any]:
+        given, made, result = _translation_of(image, translator, levels)
+        before, after = _unit(given, levels), _unit(made, levels)
+        kept = check(image, result) if check and result else None
+        figures = {"structure_kept": structure_kept(2 * before - 1, 2 * after - 1).item()}
+        return seen("before", before) | seen("after", after) | figures | ({} if kept is None else {"labels_kept": kept})
+
+    def target_of(image: Image) -> dict[str, Tensor]:
+        own = intensities.output_range or target_levels
+        return seen("target", _unit(for_network(image, own) if image.is_measured else image.pixels, own))
 
     judged: dict[int, dict[str, Any]] = {}
     with progress("Judging", len(own)) as advance:
-        for index, pixels in zip(own, in_threads(_read, [samples[index] for index in own]), strict=True):
+        for index, image in zip(own, in_threads(_read, [samples[index] for index in own]), strict=True):
             advance(len(judged))
-            if isinstance(pixels, CycaError):
-                failures.fail(samples[index].path, pixels, lambda record: None)
-            elif index < len(targets):
-                judged[index] = seen("target", _unit(pixels, intensities.output_range or target_levels))
+            if isinstance(image, CycaError):
+                failures.fail(samples[index].path, image, lambda record: None)
             else:
-                judged[index] = figures_of(pixels)
+                judged[index] = target_of(image) if index < len(targets) else figures_of(image)
     judged, failures = dict(ChainMap(*ranks.gather(judged))), failures.merged(ranks)
     return _scores(judged) | {"failed": len(failures.failed)} if ranks.is_main else {}
+
+
+def _translation_of(image: Image, translator: Any, levels: Any) -> tuple[np.ndarray, np.ndarray, Image | None]:
+    """What goes in and what comes out, both in the input's range. Also that as an image, if it has the same bands."""
+    if image.is_measured:
+        levels = levels or learnt_range([some_values(image)])
+        (given, made), (low, span) = translated(translator, image, levels), ends(levels)
+        return given, made, replace(image, pixels=made * span + low) if made.shape == image.pixels.shape else None
+    given = for_network(image, levels)
+    ranges = [whole_range(levels)] * 2 * (given.dtype == np.uint16)
+    made = translator(torch.from_numpy(given)[None], translator.choose(translator.precisions_for(given)), *ranges)
+    return given, made[0].cpu().numpy(), Image(made[0].cpu().numpy())
 
 
 def _inception(weights: bool | Path, device: torch.device) -> dict[str, Any]:
@@ -129,9 +100,9 @@ def _inception(weights: bool | Path, device: torch.device) -> dict[str, Any]:
         return {}
 
 
-def _read(sample: Sample) -> np.ndarray | CycaError:
+def _read(sample: Sample) -> Image | CycaError:
     try:
-        return read_image(sample.path).pixels
+        return read_image(sample.path)
     except CycaError as error:
         return error
 
@@ -159,6 +130,6 @@ def _scores(judged: dict[int, dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _unit(pixels: np.ndarray, levels: Range | None) -> Tensor:
+def _unit(pixels: np.ndarray, levels: AnyRange | None) -> Tensor:
     x = torch.from_numpy(pixels)[None]
-    return (to_signed(x, (x.dtype == torch.uint16 and levels) or FULL_RANGE[x.dtype]).permute(0, 3, 1, 2) + 1) / 2
+    return (to_signed(x, levels_of(x.dtype, levels)).permute(0, 3, 1, 2) + 1) / 2

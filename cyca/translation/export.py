@@ -3,8 +3,17 @@
 import torch
 from torch import Tensor, nn
 
-from cyca.inference.onnx_graphs import IMAGE_AXES, Graph, signed_examples
-from cyca.io.pixels import FULL_RANGE, Range, from_signed, pad_for, to_signed
+from cyca.inference.onnx_graphs import (
+    IMAGE_AXES,
+    Graph,
+    InRange,
+    channel_order,
+    examples_in,
+    signed_examples,
+    values_in,
+)
+from cyca.io.levels import AnyRange, ends, for_bands, is_per_band, shown
+from cyca.io.pixels import Range, from_signed, levels_of, pad_for, to_signed
 from cyca.models.checkpoints.format import GeneratorCheckpoint
 from cyca.models.generators import Generator
 
@@ -22,10 +31,26 @@ class _ImageToImage(nn.Module):
         return from_signed(y.permute(0, 2, 3, 1), self.out_levels, image.dtype)
 
 
+class _ScanToScan(nn.Module):
+    """As `translate` does, it keeps what lies beyond the range, and the gaps."""
+
+    def __init__(self, inner: nn.Module, given: AnyRange, made: AnyRange) -> None:
+        super().__init__()
+        self.inner, self.given, self.made = inner, InRange(given), InRange(made)
+        self.span = ends(made)[1]
+
+    def forward(self, image: Tensor) -> Tensor:
+        unit = self.given(image)
+        y = self.inner(seen := unit.clamp(0, 1))
+        if y.shape[3] != image.shape[3]:
+            return self.made.restored(y)
+        return torch.where(image.isnan(), image, self.made.restored(y + (unit - seen)))
+
+
 def generator_graph(checkpoint: GeneratorCheckpoint, bare: bool) -> Graph:
     generator, intensities = checkpoint.network, checkpoint.card.preprocessing
     channels, multiple = generator.shape.in_channels, generator.multiple
-    metadata = {"channel_order": "RGB" if channels == 3 else "grey"}
+    metadata = {"channel_order": channel_order(channels)}
     unit = max(multiple, 32)
     if bare:
         sizes = (2, 2 * unit, 3 * unit), (1, unit, unit), (3, unit + multiple, unit + 3 * multiple * (multiple < 32))
@@ -36,14 +61,15 @@ def generator_graph(checkpoint: GeneratorCheckpoint, bare: bool) -> Graph:
             "sizes": f"height and width are multiples of {multiple}, and at least {generator.smallest}",
         }
         return Graph(generator, example, {0: "batch", 2: "height", 3: "width"}, ("input", "output"), checks, metadata)
-    dtype = torch.uint8 if intensities.input_range is None else torch.uint16
-    levels, out_levels = intensities.input_range or FULL_RANGE[dtype], intensities.output_range or FULL_RANGE[dtype]
+    given, made = intensities.input_range, intensities.output_range
+    if channels not in (1, 3):
+        given = for_bands(given or (0, 255), channels)
     sizes = (2, 2 * unit + 5, 3 * unit + 6), (1, 64, 64), (3, 45, unit + 39)
-    example, *checks = (from_signed(signed_examples(channels, *size), levels, dtype) for size in sizes)
-    metadata |= {
-        "layout": "NHWC",
-        "values": "uint{}, {} to {} in, {} to {} out".format(8 * dtype.itemsize, *levels, *out_levels),
-        "sizes": "any",
-    }
-    module = _ImageToImage(generator, levels, out_levels)
+    example, *checks = (examples_in(given, channels, size) for size in sizes)
+    module: nn.Module = _ImageToImage(generator, *(levels_of(example.dtype, one) for one in (given, made)))
+    if given and is_per_band(given):
+        module, out = _ScanToScan(module, given, made or given), shown(made or given)
+    else:
+        out = "{} to {}".format(*levels_of(example.dtype, made))
+    metadata |= {"layout": "NHWC", "values": f"{values_in(given)} in, {out} out", "sizes": "any"}
     return Graph(module, example, IMAGE_AXES, ("image", "translated"), checks, metadata)

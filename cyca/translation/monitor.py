@@ -12,7 +12,8 @@ from torch import Tensor
 from cyca.engine.run import Run
 from cyca.engine.state import Position
 from cyca.io.files import write_whole
-from cyca.io.pixels import Range, pad_for
+from cyca.io.levels import AnyRange, is_per_band, whole_range
+from cyca.io.pixels import pad_for
 from cyca.models.checkpoints.format import GeneratorCard, Intensities, pack
 from cyca.models.generators import Generator, GeneratorShape
 from cyca.models.labeler import Labeler
@@ -33,12 +34,17 @@ class Monitor:
         run: Run,
         generators: Sequence[Generator],
         samples: Sequence[Tensor],
-        levels: Sequence[Range | None],
+        levels: Sequence[AnyRange | None],
         shapes: Sequence[GeneratorShape],
         labeler: Labeler | None,
         facts: dict[str, Any],
+        is_paired: bool = False,
     ) -> None:
-        """There are `samples`, in -1..1, and `levels` for both domains, even if there is one generator."""
+        """There are `samples`, in -1..1, and `levels` for both domains, even if there is one generator.
+
+        If it `is_paired`, the second samples are what the first should become.
+        """
+        self.is_paired = is_paired
         self.run, self.generators, self.samples, self.levels, self.shapes = run, generators, samples, levels, shapes
         self.labeler, self.facts, self.advice = labeler, facts, ""
         self.steps, self._shown = 0, -math.inf
@@ -56,7 +62,7 @@ class Monitor:
         sound, sentences, rows = {}, [], []
         for side, (name, generator, x) in enumerate(zip(NAMES, self.generators, self.samples, strict=False)):
             made = translated(generator, x)
-            fault, sentence = fault_of(x, made, self.samples[1 - side])
+            fault, sentence = fault_of(x, made, self.samples[1 - side], self.is_paired)
             sentences.append(f"{name} {sentence}.")
             rows += [(x + 1) / 2, (made + 1) / 2]
             content = pack(generator.state_dict(), self._card(side))
@@ -101,11 +107,18 @@ class Monitor:
         earlier += f" {run.out} keeps an earlier, sound one." * (run.out / name).exists()
         return f" It is set aside in {run.folder}.{earlier}"
 
+    def _out_range(self, side: int) -> AnyRange | None:
+        """Where the other domain's range does not apply, values stay in their own, if the bands allow."""
+        shape, given = self.shapes[side], self.levels[side]
+        is_alike = shape.in_channels == shape.out_channels or {shape.in_channels, shape.out_channels} == {1, 3}
+        made = self.levels[1 - side] if is_per_band(given) else whole_range(self.levels[1 - side])
+        return made or (given if is_alike else (0, 255))
+
     def _card(self, side: int) -> GeneratorCard:
-        given, made = self.levels[side], self.levels[1 - side]
+        given = self.levels[side]
         return GeneratorCard(
             architecture=self.shapes[side],
-            preprocessing=Intensities(input_range=given, output_range=given and (made or given)),
+            preprocessing=Intensities(input_range=given, output_range=given and self._out_range(side)),
             recipe={"name": self.facts["recipe"], "steps": self.steps},
         )
 

@@ -11,7 +11,7 @@ from cyca.data.dataset import Dataset, survey
 from cyca.data.layout import Sample
 from cyca.errors import CycaError, UsageError
 from cyca.io.images import read_image
-from cyca.io.pixels import Range
+from cyca.io.levels import AnyRange, as_stated, bands_of
 from cyca.models.backbones import SMALL_SIDE
 from cyca.models.base import make_preprocessing
 from cyca.models.generators import GeneratorShape
@@ -20,6 +20,7 @@ from cyca.models.trunks import WIDTH
 
 LIGHT_SHORT_SIDE, REDRAW_SHORT_SIDE = 400, 300  # about where those generators look at a frame
 PAPER_WIDTH = 64
+MOST_LIGHT_BANDS = 16  # its colour matrix grows with their square, so more get the small ResNet
 # A generator that is narrower than the papers' has to learn in far fewer steps.
 NARROW = {"learning_rate": 6e-4, "critic_rate": 6e-4, "critic_width": 32, "average_decay": 0.98}
 NARROW |= {"batch_size": 4, "crop": 128, "steps": 600}
@@ -34,9 +35,11 @@ class GeneratorDefaults:
     small: Table = field(default_factory=dict)  # for small images
     by_family: dict[str, Table] = field(default_factory=dict)
     for_photos: str | None = None  # the generator, if not the papers'
+    for_classes: str | None = None  # in its place, where each pixel's class is known
+    with_classes: Table = field(default_factory=dict)
 
-    def table(self, shape: GeneratorShape, is_small: bool, profile: Profile) -> Table:
-        table = self.always | (NARROW if shape.width < PAPER_WIDTH else {})
+    def table(self, shape: GeneratorShape, is_small: bool, profile: Profile, has_classes: bool = False) -> Table:
+        table = self.always | (NARROW if shape.width < PAPER_WIDTH else {}) | (self.with_classes if has_classes else {})
         table |= SMALL_IMAGES | self.small if is_small else {"semantic_images": profile.semantic_photos}
         steps = profile.translator_steps * table["steps"] if "steps" in table else profile.paper_generator_steps
         return table | self.by_family.get(shape.family, {}) | {"steps": steps}
@@ -47,16 +50,16 @@ class Domain:
     samples: Sequence[Sample]
     size: Size
     channels: int
-    levels: Range | None
+    levels: AnyRange | None
 
     @staticmethod
-    def of(samples: Sequence[Sample], stated: Range | None) -> Domain:
+    def of(samples: Sequence[Sample], stated: AnyRange | None) -> Domain:
         size, levels = survey(samples)
         return Domain(
             samples,
             size,
-            3 if any(map(_has_colour, samples[:: len(samples) // 16 + 1])) else 1,
-            levels and (stated or levels),
+            bands_of(levels) or (3 if any(map(_has_colour, samples[:: len(samples) // 16 + 1])) else 1),
+            levels and as_stated(stated, levels),
         )
 
     @property
@@ -93,7 +96,7 @@ def generator_shapes(arch: str, domains: Sequence[Domain]) -> list[GeneratorShap
         return [_redraw_shape(*domains)]
     shapes = []
     for domain, other in domains, domains[::-1]:
-        if match[0] == "light":
+        if match[0] == "light" and max(domain.channels, other.channels) <= MOST_LIGHT_BANDS:
             sizes = {"family": "light", "width": 16, "depth": 3, "norm": "none", "shrink": domain.shrink}
         shapes.append(
             GeneratorShape.model_validate(sizes | {"in_channels": domain.channels, "out_channels": other.channels})
@@ -104,6 +107,8 @@ def generator_shapes(arch: str, domains: Sequence[Domain]) -> list[GeneratorShap
 def _redraw_shape(source: Domain, target: Domain) -> GeneratorShape:
     if min(*source.size, *target.size) <= SMALL_SIDE:
         raise UsageError(f"--arch redraw is for photos of over {SMALL_SIDE} pixels a side. For these, choose resnet.")
+    if bands := {source.channels, target.channels} - {1, 3}:
+        raise UsageError(f"--arch redraw is for grey and colour. For {bands.pop()} bands, choose light or resnet.")
     shrink = min(max(round(min(source.size) / REDRAW_SHORT_SIDE), 1), 16)
     fields = {"family": "redraw", "width": WIDTH, "depth": 1, "norm": "none", "shrink": shrink}
     return GeneratorShape.model_validate(fields | {"out_channels": target.channels})

@@ -40,7 +40,10 @@ def annotations_of(
         folder, extension = folder_of(sample.relative), extension_of(sample.relative)
         beside = folder not in holders and not tops.isdisjoint(_ancestry(folder))
         named = image_stem(sample.relative) in stems and (extension in _TEXTS or _SIDECARS.fullmatch(extension))
-        if beside or named or (extension in _TEXTS and _ANNOTATION_WORDS.search(stem_of(sample.relative))):
+        describes = extension == "names" or (
+            extension in ("yaml", "yml") and stem_of(sample.relative).startswith("data")
+        )
+        if beside or named or describes or (extension in _TEXTS and _ANNOTATION_WORDS.search(stem_of(sample.relative))):
             taken.append(sample)
             apart |= beside
     return taken, apart

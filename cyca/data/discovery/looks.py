@@ -2,18 +2,23 @@
 
 import contextlib
 import enum
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
+import PIL.Image
 
 from cyca.data.mask_files import LARGEST_ID, solid, values_of
 from cyca.errors import CycaError
-from cyca.io.images import decode, read_file
+from cyca.io import scans
+from cyca.io.formats.image import as_labels
+from cyca.io.images import Image, decode, read_file
+from cyca.io.levels import filled
 
 LOOKED_SIDE, THUMBNAIL_SIDE = 256, 64
+SLICES = 32
 FEW_VALUES = 4  # so few are classes however thin their regions, as vessels are
 MOST_VALUES = 256
 FLAT = 0.7  # of the pixels equal a neighbour: over this in digits and cartoons, under it in photos
@@ -44,7 +49,7 @@ class Look:
 
 def look_at(path: str) -> Look:
     try:
-        image = decode(read_file(path), palette_indices=True)
+        image = _glance(path)
     except CycaError, MemoryError:
         return Look()
     height, width, channels = image.pixels.shape
@@ -55,7 +60,7 @@ def look_at(path: str) -> Look:
     values = values_of(planes)
     kind, lit = _kind_of(planes, values), values != values[0, 0]
     shown = planes if image.palette is None else image.palette.take(planes[..., 0], 0, mode="clip")
-    grey = Image.fromarray(shown.mean(2, dtype=np.float32)).resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX)
+    grey = PIL.Image.fromarray(shown.mean(2, dtype=np.float32)).resize((THUMBNAIL_SIDE,) * 2, PIL.Image.Resampling.BOX)
     dark = planes.max() <= LARGEST_ID or (channels == 1 and 0 < planes[planes != 255].max(initial=0) <= LARGEST_ID)
     return Look(
         kind,
@@ -65,6 +70,21 @@ def look_at(path: str) -> Look:
         bool(lit.mean() > 0.5 and not lit[[0, -1, -1], [-1, 0, -1]].any() and len(np.unique(values)) == 2),
         np.hypot(*np.gradient(np.asarray(grey))),
     )
+
+
+def _glance(path: str) -> Image:
+    """A volume's highest values across its slices, or the middle of a large raster."""
+    if (kind := scans.format_of(path)) is None:
+        return decode(read_file(path), palette_indices=True)
+    with scans.open_scan(path, kind, as_stored=True) as scan:
+        images = (scan.image_of(scan.read(index, scan.middle())) for index in spread(range(scan.count), SLICES))
+        pixels = functools.reduce(np.maximum, map(filled, images))
+    image = Image(pixels[..., : 3 if scan.bands >= 3 else 1], palette=scan.palette)
+    with contextlib.suppress(CycaError):
+        if (labels := as_labels(image)).pixels.dtype == np.uint8 or len(np.unique(labels.pixels)) <= MOST_VALUES:
+            return labels
+    low, high = float(image.pixels.min()), float(image.pixels.max())
+    return Image(((image.pixels.astype(float) - low) * (255 / (high - low or 1))).astype(np.uint8))
 
 
 def _voc(colours: np.ndarray) -> bool:

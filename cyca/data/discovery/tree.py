@@ -20,6 +20,11 @@ class Tree:
         self.unreadable: list[tuple[str, str]] = []
         self._without = _identity(without) if without is not None and without.is_dir() else None
         self._visit(str(root), prefix, (_identity(root),))
+        # Beside other images, arrays are more likely labels, features or depths.
+        arrays = [sample for sample in self.rasters if sample.relative.lower().endswith(".npy")]
+        if 0 < len(arrays) < len(self.rasters):
+            self.rasters = [sample for sample in self.rasters if not sample.relative.lower().endswith(".npy")]
+            self.others += arrays
 
     def _visit(self, folder: str, prefix: str, above: tuple[tuple[int, int], ...]) -> None:
         """`above` is the folder's ancestry, which stops loops of links."""

@@ -1,6 +1,7 @@
 """A decoded image, and the steps that its formats share."""
 
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,16 @@ LEAVE_OUT = "or leave it out with --exclude."
 
 @dataclass(frozen=True)
 class Image:
-    pixels: np.ndarray  # upright [H, W, 1 or 3], uint8 or uint16
+    pixels: np.ndarray  # upright [H, W, 1 or 3], uint8 or uint16. A scan's may have any bands, and be float32.
     format: str = "png"
     alpha: np.ndarray | None = None  # [H, W, 1], not multiplied into the pixels
     lossless: bool = True
     tags: dict[str, Any] = field(default_factory=dict)  # resolution and colour profile, under Pillow's names
     palette: np.ndarray | None = None  # [N, 3], where the pixels are its indices
     native: dict[str, Any] = field(default_factory=dict)  # what only its own format can write back
+    gaps: np.ndarray | None = None  # where a scan has no data, for each band
+    is_measured: bool = False  # whether its values have no fixed black and white
+    starts_with_colours: bool = False  # whether a scan says that its first bands are red, green and blue
 
     def planes(self) -> np.ndarray:
         """With the alpha as the last channel, and as [H, W] if there is one channel."""
@@ -38,6 +42,24 @@ def image_of(planes: np.ndarray, kind: str, orientation: int = 1, **fields: Any)
     has_alpha = planes.shape[2] in (2, 4)
     pixels = np.require(planes[..., :-1] if has_alpha else planes, requirements=["C", "W"])
     return Image(pixels, kind, planes[..., -1:].copy() if has_alpha else None, **fields)
+
+
+def as_labels(image: Image) -> Image:
+    """Annotation tools save label maps in whatever type they computed with."""
+    pixels = image.pixels
+    if pixels.dtype not in (np.uint8, np.uint16):
+        pixels = pixels if image.gaps is None else np.where(image.gaps, 255, pixels)
+        if not 0 <= pixels.min() <= pixels.max() <= 65_535 or (pixels != np.rint(pixels)).any():
+            raise unreadable("its values are no whole numbers from 0 to 65535", "Save the mask with class numbers")
+        pixels = pixels.astype(np.min_scalar_type(int(pixels.max())))
+    if pixels.shape[2] not in (1, 3):
+        raise unreadable(f"it has {pixels.shape[2]} bands", "Save the mask as one band of class numbers")
+    return replace(image, pixels=pixels, gaps=None, is_measured=False)
+
+
+def suffix_of(name: str) -> str:
+    name = name.lower()
+    return ".nii.gz" if name.endswith(".nii.gz") else os.path.splitext(name)[1]
 
 
 def upright(planes: np.ndarray, orientation: int) -> np.ndarray:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from cyca.config.options import MAX_BANDS
 from cyca.config.registry import PROVIDERS
 from cyca.errors import CycaError
 from cyca.io.files import as_path
@@ -156,9 +157,8 @@ def _fit(
 def _channels(tensors: Tensors) -> int:
     """Depthwise convolutions have one input too, so only the usual first layers are asked."""
     first = ("conv1", "conv_params.0", "encoder.0", "conv_stem", "patch_embed.proj", "stem.0")
-    return (
-        1 if any(f"{name}.weight" in tensors and tensors[f"{name}.weight"].shape[1:2] == (1,) for name in first) else 3
-    )
+    weights = (tensors[f"{name}.weight"] for name in first if f"{name}.weight" in tensors)
+    return next((weight.shape[1] for weight in weights if weight.ndim == 4 and weight.shape[1] <= MAX_BANDS), 3)
 
 
 def _size_of_positions(tensors: Tensors) -> Size | None:

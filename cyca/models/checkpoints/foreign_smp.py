@@ -59,7 +59,9 @@ def recognise(tensors: Tensors, given: str | None) -> list[Recognised]:
     if decoder is None:
         return []
     options, renamed = _options(decoder, tensors), {new: old for new, old in originals.items() if new != old}
-    channels = 3 if any(one.ndim == 4 and one.shape[1] == 3 for one in under(tensors, "encoder.").values()) else 1
+    # The first layer has the fewest inputs, but for depthwise ones.
+    inputs = [one.shape[1] for one in under(tensors, "encoder.").values() if one.ndim == 4 and one.shape[2] > 1]
+    channels = min((count for count in inputs if 1 < count < 16), default=1)
 
     def fits(name: str) -> Iterator[Recognised]:
         architecture, outputs = Architecture(library="smp", name=name, config=options), len(tensors[_HEAD])

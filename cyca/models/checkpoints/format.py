@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_seria
 
 from cyca.config.options import BatchNormStatistics, parse_range
 from cyca.errors import CycaError, UsageError, explain
+from cyca.io.levels import as_stated, is_per_band
 from cyca.io.pixels import Levels
 from cyca.models.backbones import Architecture, architecture_named
 from cyca.models.base import Preprocessing, TaskModel
@@ -26,7 +27,7 @@ from cyca.models.folders.base import form_of
 from cyca.models.folders.files import blaming, first_fault, kind_in
 from cyca.models.generators import Generator, GeneratorShape, build_generator
 
-FORMAT_VERSION = 5  # the newest; a file gets the oldest that can describe it, so that earlier releases open it
+FORMAT_VERSION = 6  # the newest; a file gets the oldest that can describe it, so that earlier releases open it
 MAX_CLASSES = 100_000
 METADATA_KEY = "cyca"
 AUXILIARY = "aux_classifier."  # torchvision's second head, which only its training loss reads
@@ -35,7 +36,7 @@ Byte = Annotated[int, Field(ge=0, le=255)]
 
 
 class Intensities(BaseModel, frozen=True, extra="forbid"):
-    """Which values of a 16-bit file are black and white. Unset for a network that was trained on 8-bit files."""
+    """Which values of a 16-bit file or a scan are black and white. Unset for a network of 8-bit files."""
 
     input_range: Levels | None = None
     output_range: Levels | None = None
@@ -50,6 +51,13 @@ class GeneratorCard(BaseModel, frozen=True, extra="forbid"):
 
     @field_serializer("format_version")
     def _version(self, stated: int) -> int:
+        shape, levels = self.architecture, self.preprocessing
+        if (
+            is_per_band(levels.input_range)
+            or is_per_band(levels.output_range)
+            or {shape.in_channels, shape.out_channels} - {1, 3}
+        ):
+            return 6
         return 5 if self.architecture.family == "redraw" else 1
 
 
@@ -79,7 +87,8 @@ class ModelCard(BaseModel, frozen=True, extra="forbid"):
 
     @field_serializer("format_version")
     def _version(self, stated: int) -> int:
-        return self._version_needed()
+        is_for_scans = is_per_band(self.preprocessing.input_range) or self.preprocessing.channels not in (1, 3)
+        return 6 if is_for_scans else self._version_needed()
 
     def _version_needed(self) -> int:
         if self.architecture.config is not None or self.preprocessing.crop_mode != "center" or self.preprocessing.bgr:
@@ -250,7 +259,7 @@ def load_generator(
         shape = card.architecture.model_copy(update={"norm": "batch" if batch_norm == "stored" else "image"})
         card = card.model_copy(update={"architecture": shape})
     if levels is not None:
-        given = parse_range(str(levels))
+        given = as_stated(parse_range(str(levels)), card.preprocessing.input_range)
         intensities = Intensities(input_range=given, output_range=card.preprocessing.output_range or given)
         card = card.model_copy(update={"preprocessing": intensities})
     with torch.device("meta"):

@@ -64,9 +64,12 @@ def segmenter(name: str, preprocessing: Preprocessing, classes: int, weights: bo
     if weights or not name.startswith(("fcn_", "deeplabv3_", "lraspp_")):
         raise UsageError(f"--arch: {name} makes no new segmenter. Choose compact, or a timm name like resnet18.")
     network = _models().get_model(name, num_classes=classes, weights_backbone=None, aux_loss=False)
-    if preprocessing.channels == 1:
+    if (channels := preprocessing.channels) != 3:
         first = next(module for module in network.modules() if isinstance(module, nn.Conv2d))
-        first.in_channels, first.weight = 1, nn.Parameter(first.weight.detach().sum(1, keepdim=True))
+        first.in_channels, first.weight = (
+            channels,
+            nn.Parameter(first.weight.detach().sum(1, keepdim=True).repeat(1, channels, 1, 1) / channels),
+        )
     return (LrasppSegmenter if name.startswith("lraspp_") else TorchvisionSegmenter)(network, preprocessing)
 
 

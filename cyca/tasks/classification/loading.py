@@ -10,7 +10,7 @@ from cyca.data.layout import Sample
 from cyca.errors import CycaError, UsageError
 from cyca.inference.black_boxes import open_black_box
 from cyca.models.backbones import Architecture
-from cyca.models.base import Preprocessing, make_preprocessing
+from cyca.models.base import Preprocessing, make_preprocessing, repeated
 from cyca.models.checkpoints.foreign_classifiers import recognise_classifier
 from cyca.models.checkpoints.format import ModelCard, ModelCheckpoint, restore_model
 from cyca.models.checkpoints.recognition import Recognised
@@ -154,5 +154,5 @@ def _restore(spec: ModelSpec, found: Recognised, classes: list[str]) -> ModelChe
 
 def _preprocessing(architecture: Architecture, channels: int, stated: dict[str, Any]) -> Preprocessing:
     size, mean, std, _ = architecture.usual_input
-    usual = {"size": size or (32, 32), "mean": mean[:channels], "std": std[:channels]}
+    usual = {"size": size or (32, 32), "mean": repeated(mean, channels), "std": repeated(std, channels)}
     return make_preprocessing(channels, **(usual | stated))

@@ -13,12 +13,14 @@ from cyca.config.profiles import PROFILES
 from cyca.data.dataset import refuse
 from cyca.data.labels import class_indices, labelled_samples
 from cyca.data.layout import Layout, Sample
+from cyca.data.slices import in_slices
 from cyca.engine.feature_store import holds_features
 from cyca.errors import CycaError, UsageError
 from cyca.inference.folders import Batching, Summary
 from cyca.inference.onnx_graphs import Graph, bare_graph, image_graph
 from cyca.inference.predictors import Predictor, TorchPredictor, predictions
 from cyca.inference.programs import check_trusted
+from cyca.io.images import Image
 from cyca.models.base import TaskModel
 from cyca.models.checkpoints.foreign_classifiers import recognise_classifier
 from cyca.models.checkpoints.format import ModelCheckpoint, is_whole_export
@@ -57,6 +59,7 @@ class ClassificationServing(Serving):
             raise UsageError(f"--out and --overlay {what}. Use > classes.tsv.")
 
     def predict(self, layout: Layout, out: Path | None, overlay: bool, batching: Batching) -> Summary:
+        layout = in_slices(layout)
         summary, predictor, on_record = Summary(None), self.predictor(), batching.on_record
         shard = batching.ranks.part_of(batching.shard, [sample.relative for sample in layout.samples])
         for path, reason in shard.of(layout.unreadable):
@@ -114,10 +117,10 @@ def logits_of(predictor: Predictor, samples: Sequence[Sample]) -> Tensor:
 
 
 class Classifying(TorchPredictor):
-    def prepare(self, pixels: np.ndarray) -> np.ndarray:
+    def prepare(self, image: Image) -> np.ndarray:
         """Photos are resized here, so that those of different sizes can share a batch."""
-        pixels, preprocessing = super().prepare(pixels), self.card.preprocessing
-        if pixels.shape[:2] == preprocessing.size or max(pixels.shape) <= 64:
+        pixels, preprocessing = super().prepare(image), self.card.preprocessing
+        if pixels.dtype != np.float32 and (pixels.shape[:2] == preprocessing.size or max(pixels.shape) <= 64):
             return pixels
         return preprocessing.to_unit(torch.from_numpy(pixels)[None])[0].permute(1, 2, 0).numpy()
 

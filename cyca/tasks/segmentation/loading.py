@@ -18,8 +18,9 @@ from cyca.engine.objective import skill
 from cyca.errors import CycaError, UsageError
 from cyca.inference.black_boxes import open_black_box
 from cyca.inference.dense_boxes import BoxSegmenter, DenseBox
+from cyca.io.levels import as_stated, bands_of
 from cyca.models.backbones import IMAGENET_MEAN, IMAGENET_STD, Architecture
-from cyca.models.base import Preprocessing, make_preprocessing
+from cyca.models.base import Preprocessing, make_preprocessing, repeated
 from cyca.models.checkpoints.foreign_segmenters import recognise_segmenter
 from cyca.models.checkpoints.format import ModelCheckpoint, SegmenterCard, restore_model
 from cyca.models.checkpoints.spec import ModelSpec
@@ -141,8 +142,6 @@ def _foreign(spec: ModelSpec, samples: Sequence[Sample], masks: Masks | None, ig
         card = card.model_copy(update={"original_names": found.original_names})
         return _Foreign(restore_model(card, found.tensors, spec.path), spec.preprocessing)
     stated = {name: value for name, value in stated_preprocessing(spec, opened).items() if not name.startswith("crop")}
-    if opened.channels not in (1, 3):
-        raise CycaError(f"{spec.path} takes {opened.channels} channels. Name a model for grey or colour images.")
     classes = _classes(spec, opened.outputs, names or opened.stated.classes, seen)
     card = _card(opened.architecture, opened.channels, opened.outputs, classes, stated, samples, masks)
     wrapped = BoxSegmenter if spec.is_black_box else form_of(opened.architecture.library).segmenter
@@ -184,10 +183,11 @@ def _card(
     size = architecture.provider.window_size(architecture.name, frame, PROFILES["cuda"].window_pixels, wanted)
     if wanted not in (None, size):
         log.info("%s needs sides that are multiples of 32, so it gets %dx%d.", architecture, *size[::-1])
-    usual = {"mean": IMAGENET_MEAN[:channels], "std": IMAGENET_STD[:channels], "input_range": levels}
+    usual = {"mean": repeated(IMAGENET_MEAN, channels), "std": repeated(IMAGENET_STD, channels)}
+    levels = as_stated(stated.get("input_range"), levels if bands_of(levels) in (None, channels) else None)
     return SegmenterCard(
         architecture=architecture,
-        preprocessing=make_preprocessing(channels, **(usual | stated | {"size": size})),
+        preprocessing=make_preprocessing(channels, **(usual | stated | {"size": size, "input_range": levels})),
         classes=classes,
         colours=colours_for(classes, getattr(masks, "colours", {})),
         frame=frame,

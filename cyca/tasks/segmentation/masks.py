@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,8 @@ from cyca.data.layout import Layout, Sample, folder_of, for_segmenter
 from cyca.data.mask_files import COLOURED, LOSSY, decode_mask, palette_colours, runs_of
 from cyca.errors import CycaError
 from cyca.io.files import digest_of_bytes, digest_of_file
-from cyca.io.images import read_file
+from cyca.io.images import read_file, read_image
+from cyca.io.levels import AnyRange
 from cyca.io.pixels import class_frequencies, resize_labels
 from cyca.models.checkpoints.format import StoredValues
 from cyca.runtime.progress import progress
@@ -78,8 +80,11 @@ class Masks:
             self._contents.pop(sample.path, None)
         return [(str(sample.mask), LOSSY) for sample in lossy]
 
-    def _grouped(self, layout: Layout, samples: list[Sample]) -> list[tuple[Path | None, str, list[Sample]]]:
+    def _grouped(self, layout: Layout, samples: list[Sample]) -> list[tuple[Any, str, list[Sample]]]:
         """By their class list, and by what Cityscapes' names say of them."""
+        if layout.drawn_classes:
+            given = LabelMap(list(layout.drawn_classes), dict(enumerate(layout.drawn_classes)))
+            return [(given, "", [sample for sample in samples if sample.path in self._contents])]
         known: dict[str, Path | None] = {}
         lists: dict[str, Path | None] = {}
         groups: dict[tuple[Path | None, str], list[Sample]] = {}
@@ -93,7 +98,7 @@ class Masks:
 
     @property
     def class_lists(self) -> list[Path]:
-        return list(dict.fromkeys(file for file, _, _ in self._groups if file))
+        return list(dict.fromkeys(file for file, _, _ in self._groups if isinstance(file, Path)))
 
     @property
     def digest(self) -> str:
@@ -160,26 +165,29 @@ class Masks:
 
     def read(self, sample: Sample) -> np.ndarray:
         """HW uint8 class indices at the mask's own size, with 255 where pixels are ignored."""
-        reading, image = self._readings[sample.path], decode_mask(read_file(str(sample.mask)))
+        reading, image = self._readings[sample.path], decode_mask(read_file(sample.mask or ""))
         values, lengths = runs_of(image)
         distinct, positions = np.unique(values, return_inverse=True)
         by_colour = reading.values.by_colour and image.palette is not None
         meant = (palette_colours(image, distinct) if by_colour else distinct).tolist()
         table = np.array([reading.indices.get(reading.values.plain.get(one, one), IGNORED) for one in meant], np.uint8)
-        return np.repeat(table[positions], lengths).reshape(image.pixels.shape[:2])
+        labels = np.repeat(table[positions], lengths).reshape(image.pixels.shape[:2])
+        if sample.volume and (gaps := read_image(sample.path).gaps) is not None and gaps.shape[:2] == labels.shape:
+            labels[gaps.all(2)] = IGNORED
+        return labels
 
     def read_at(self, sample: Sample, size: tuple[int, ...]) -> Tensor:
         return resize_labels(torch.from_numpy(self.read(sample))[None], size)
 
     def _decide(
         self,
-        file: Path | None,
+        file: Path | LabelMap | None,
         tag: str,
         samples: list[Sample],
         ignore: Collection[str],
         expected: Sequence[str] | None,
     ) -> _Reading:
-        given = read_class_list(file) if file else None
+        given = read_class_list(file) if isinstance(file, Path) else file
         values = Values([self._contents[sample.path] for sample in samples], None if tag else given)
         census = values.census(ignore)
         street = label_maps.TRAIN_IDS if tag == "labeltrainids" else label_maps.LABEL_IDS
@@ -242,7 +250,7 @@ class Masks:
 class MaskedSet(Dataset):
     """Labels are HW uint8 masks at the images' stored size. An image counts as being of its rarest class."""
 
-    def __init__(self, masks: Masks, to_unit: ToUnit, levels: tuple[int, int] | None) -> None:
+    def __init__(self, masks: Masks, to_unit: ToUnit, levels: AnyRange | None) -> None:
         self.masks, self._frequencies = masks, torch.from_numpy(masks.frequencies)
         rarity = (self._frequencies > 0) / (self._frequencies.mean(0) + 1e-9)
         super().__init__(masks.samples, rarity.argmax(1), to_unit, levels)

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,11 @@ from cyca.config.options import Shard, Windows
 from cyca.data.layout import Layout, Sample, has_masks
 from cyca.engine.objective import confusion_matrix
 from cyca.errors import UsageError
-from cyca.inference.folders import Batching, Job, Publish, Summary, log_summary, write_folder
+from cyca.inference.folders import Batching, Summary, log_summary, write_folder
 from cyca.inference.onnx_graphs import Graph, bare_graph, image_graph
-from cyca.inference.pipeline import Loaded
 from cyca.inference.predictors import Predictor, TorchPredictor
+from cyca.inference.scan_jobs import with_scans
 from cyca.io.files import digest_of_bytes, digest_of_file
-from cyca.io.images import Image, decode, encode, read_input
 from cyca.io.journal import OutputFolder
 from cyca.io.pixels import resize_labels
 from cyca.models.base import TaskModel
@@ -32,8 +30,9 @@ from cyca.models.segmenter import Segmenter
 from cyca.runtime.distributed import Ranks
 from cyca.tasks.segmentation import TASK
 from cyca.tasks.segmentation.loading import load_runnable, load_segmenter, open_described
-from cyca.tasks.segmentation.mask_values import class_list, encode_mask
-from cyca.tasks.segmentation.masks import Masks, overlaid
+from cyca.tasks.segmentation.mask_values import class_list
+from cyca.tasks.segmentation.mask_writing import MaskWriting, mask_job, scan_format
+from cyca.tasks.segmentation.masks import Masks
 from cyca.tasks.segmentation.scores import BOUNDARY_COUNTS, boundary_counts, more_scores
 from cyca.tasks.segmentation.windows import logits_of, masks_of, window_counts
 from cyca.tasks.serving import Serving, facts_of
@@ -70,7 +69,7 @@ class SegmentationServing(Serving):
         values = self._values_to_write(predictor.card)
         settings += [self.mask_values] * bool(values)  # the default adds nothing, so earlier masks still count as done
         fingerprint = digest_of_bytes(json.dumps(settings).encode())
-        jobs = [_mask_job(sample, fingerprint, overlay) for sample in layout.distinct]
+        jobs = [mask_job(sample, fingerprint, overlay) for sample in layout.distinct]
         predictor.expect(len(jobs))
         names = Sample(str(ckpt), "classes.txt"), class_list(card["classes"], values).encode()
         outputs = OutputFolder(out, [str(ckpt), *layout.paths])
@@ -78,10 +77,11 @@ class SegmentationServing(Serving):
             layout,
             jobs,
             outputs,
-            lambda publish: _MaskWriting(predictor, publish, values),
+            lambda publish: MaskWriting(predictor, publish, values),
             "Segmenting",
             batching,
             made=[names],
+            run=lambda jobs, writing: with_scans(writing.on_scan, jobs, writing, scan_format),
         )
         log_summary(summary)
         return summary
@@ -165,35 +165,6 @@ class Segmenting(TorchPredictor):
             preprocessing,
             counts,
         )
-
-
-def _mask_job(sample: Sample, settings: str, overlay: bool) -> Job:
-    stem = os.path.splitext(sample.relative)[0]
-    return Job(sample, f"{stem}.png", settings, more=[Job(sample, f"overlays/{stem}.jpg", settings)] * overlay)
-
-
-class _MaskWriting:
-    """The pipeline's processor."""
-
-    def __init__(self, predictor: Predictor, publish: Publish, values: StoredValues | None) -> None:
-        assert isinstance(predictor.card, SegmenterCard)
-        self.predictor, self.device, self.publish, self.card = predictor, predictor.device, publish, predictor.card
-        self.batch_size, self.run = predictor.batch_size, predictor.run
-        self.values = values or StoredValues(levels=list(range(len(self.card.classes))), colours=self.card.colours)
-
-    def load(self, job: Job) -> Loaded[tuple[np.ndarray, str]]:
-        data = read_input(job.sample.path)
-        pixels = self.predictor.prepare(decode(data).pixels)
-        return Loaded(pixels, None, (pixels, digest_of_bytes(data)))
-
-    def finish(self, job: Job, context: tuple[np.ndarray, str], result: np.ndarray) -> dict[str, Any]:
-        pixels, digest = context
-        if pixels.dtype == np.uint16 and job.more:
-            pixels = np.interp(pixels, self.card.preprocessing.input_range or (0, 65_535), (0, 255)).astype(np.uint8)
-        for other in job.more:
-            self.publish(other, digest, encode(Image(overlaid(pixels, result, self.card.colours)), "jpeg"))
-        self.publish(job, digest, encode_mask(result, self.values))
-        return {}
 
 
 class _ImageToMask(nn.Module):

@@ -15,6 +15,7 @@ from cyca.models.generators import Generator
 from cyca.models.ops import DETAIL_REACH, EPSILON, Layer, PlainOps
 from cyca.translation.runtime.convolutions import backend_for
 from cyca.translation.runtime.features import Features, Sum, doubling
+from cyca.translation.runtime.kernels import plain
 from cyca.translation.runtime.routes import Route
 
 
@@ -105,7 +106,8 @@ class FusedOps:
             coarse = self.route.gather([coefficients], (first, last), dtype=torch.float32)
             places = ((torch.arange(start, stop, device=self.device) + 0.5) / factor - 0.5).clamp(0, cells - 1) - first
             x = image.rows(top, bottom).permute(0, 3, 1, 2)
-            return self.kernels.repaint(x, start - top, coarse, places, channels, image.gain).permute(0, 2, 3, 1)
+            kernels = self.kernels if {x.shape[1], channels} <= {1, 3} else plain  # the others know grey and colour
+            return kernels.repaint(x, start - top, coarse, places, channels, image.gain).permute(0, 2, 3, 1)
 
         return Features((count, height, width, channels), rows)
 

@@ -29,7 +29,12 @@ class _Box(BlackBox):
             return None
         forms = [output.permute(0, 3, 1, 2), output][:: 1 if self.is_nhwc else -1]
         return next(
-            (one.float() for one in forms if one.shape[1] in (1, 3) and one.shape[2:] == images.shape[2:]), None
+            (
+                one.float()
+                for one in forms
+                if one.shape[1] in (1, 3, images.shape[1]) and one.shape[2:] == images.shape[2:]
+            ),
+            None,
         )
 
 
@@ -38,6 +43,7 @@ class ProgramTranslator:
 
     device = torch.device("cpu")
     macs_per_pixel = 1e6  # a guess, which only sizes a video's parts
+    values_per_pixel, has_norms = 256, False  # a guess too; and its norms are out of reach
 
     def __init__(self, spec: ModelSpec, values: str | None) -> None:
         self.path, self.box = spec.path, _Box(open_program(spec))
@@ -45,6 +51,7 @@ class ProgramTranslator:
         if spec.key not in (None, *names) or (spec.key is None and len(names) > 1):
             raise UsageError(f"{self.path} gives these images: {', '.join(names)}. Choose one with --key.")
         self.box.output = spec.key or names[0]
+        self.out_channels = self.box(torch.zeros(1, self.channels, *self.size)).shape[1]
         if values not in (None, *VALUES):
             raise UsageError(f"--values: there is no {values!r}. Choose from {', '.join(VALUES)}.")
         self.values = values or self._likely_values()
@@ -64,8 +71,6 @@ class ProgramTranslator:
         """Returns the outputs that are images of the input's size."""
         (batch, channels, _, _), reason = self.box.shape, "no output is an image of the input's size"
         self.box.batch = batch or 1
-        if channels not in (None, 1, 3):
-            raise CycaError(f"{self.path} takes {channels} channels. Name a generator of grey or colour images.")
         for depth, (size, multiple) in itertools.product([channels] if channels else [3, 1], self._shapes()):
             try:
                 if names := list(self.box.outputs(torch.zeros(1, depth, *size))):

@@ -68,6 +68,9 @@ class Translator:
         self.generator, self.device, self.precision, self.tile = generator, device, precision, tile
         weights = [layer.weight.numel() for layer in generator.layers()]
         self.macs_per_pixel = generator.macs_per_pixel
+        self.channels, self.out_channels = generator.shape.in_channels, generator.shape.out_channels
+        self.values_per_pixel = generator.values_per_pixel
+        self.has_norms = any(layer.uses_image_statistics for layer in generator.layers())
         self._layers = len(weights)
         self._outlay = Outlay(WORTH_LOADING * (1 + sum(weights) / WEIGHTS_AS_DEAR), WORTH_COMPILING)
         self._offered = [name for name in precisions(device) if generator.is_wide or name != "int8"]
