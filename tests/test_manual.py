@@ -18,6 +18,9 @@ import torch
 from clips import drifting, film
 from helpers import ROOT, bars, cyca, files, report, scenes, write
 from jobs import JOBS, lay_out, results
+from scans import dicom
+from test_boxes import voc
+from test_scan_models import fields, organ, organs
 
 import cyca as api
 from cyca.augmentation import transform_check
@@ -57,6 +60,10 @@ def users_files(tmp_path_factory):
         scenes("horses", 2, (66, 66)), scenes("zebras", 2, (66, 66), shifted=True), shutil.rmtree("horses/masks")
         shutil.copy("sim/down/0.png", "in.png"), film("drive.mp4", drifting()), film("dashcam.mp4", drifting(5, 16, 16))
         torch.save(foreign.resnet().state_dict(), "latest_net_G_A.pth")
+        organs("site-a", 2), fields("summer", 1), fields("winter", 1, gain=0.7)
+        for index in range(3):
+            dicom(f"site-b/{index}.dcm", organ(index)[0][..., 0])
+        voc(), shutil.move("src", "rendered"), shutil.copytree("cityscapes/images", "camera")
         api.export("latest_net_G_A.pth", "g_st.safetensors")
         api.train_model(
             "sim", "model.safetensors", arch="lenet", steps=60, config={"recipe": "plain", "batch_size": 16}

@@ -199,3 +199,9 @@ def test_a_labeler_judges_a_volume_slice_by_slice():
         )
     )
     assert (record["slices"], record["labels_kept"]) == (4, 1) and pydicom.dcmread("out/a.dcm").NumberOfFrames == 4
+
+
+def test_format_version_6_opens():
+    raster("a.tif", bands := values(2, 16, 16, low=0, high=90))
+    cyca("translate", "--src", "a.tif", "--ckpt", ROOT / "tests/formats/bands-v6.safetensors", "--out", "b.tif")
+    assert np.array_equal(bands_in("b.tif"), bands + np.reshape([10, 50], (2, 1, 1)))
