@@ -239,6 +239,7 @@ def test_a_detector_of_torchvision_is_recognised(name):
     assert torch.allclose(detector_at(Path("d.pth"), torch.device("cpu"))(x).boxes, model([x])[0]["boxes"], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_translator_trains_a_labeler_on_the_boxes():
     voc()
     for index in range(COUNT):

@@ -10,7 +10,7 @@ import pydicom
 import pytest
 import rasterio
 import torch
-from helpers import ROOT, cyca, files, records, report, write
+from helpers import ROOT, cyca, files, records, report, save, write
 from scans import AFFINE, PATIENT, bands_in, dicom, generator, nifti, raster, values
 
 from cyca.data.dataset import Dataset
@@ -88,6 +88,7 @@ def test_a_segmenter_learns_from_volumes_and_gives_volumes():
     assert sides and not any(PATIENT[:8].encode() in path.read_bytes() for path in sides)
 
 
+@pytest.mark.slow
 def test_a_classifier_learns_each_bands_range_and_exports_it():
     fields("src")
     cyca(
@@ -138,7 +139,6 @@ def test_a_translator_learns_between_sensors_and_its_graph_agrees():
     assert np.allclose(made, bands_in("out/0.tif"), rtol=2e-3)
 
 
-@pytest.mark.slow
 def test_a_large_raster_is_learnt_in_tiles_and_gets_a_mask_on_its_grid(monkeypatch):
     monkeypatch.setattr("cyca.io.scans.geotiff.WHOLE_PIXELS", 5000)
     monkeypatch.setattr("cyca.data.slices.TILE", 32)
@@ -146,7 +146,7 @@ def test_a_large_raster_is_learnt_in_tiles_and_gets_a_mask_on_its_grid(monkeypat
     bands = (values(4, 100, 150, low=100, high=400) + [[[0]], [[0]], [[0]], [[900]]] * mask).astype(np.uint16)
     bands[:, :10] = 0
     raster("src/images/a.tif", bands, nodata=0)
-    raster("src/masks/a.tif", mask[None].astype(np.uint8))
+    save("src/masks/a.png", mask.astype(np.uint8))
     cyca("train", "model", "--src", "src", "--out", "m.safetensors", *QUICK, "--steps", 60)
     cyca("predict", "--ckpt", "m.safetensors", "--src", "src/images", "--out", "masks")
     with rasterio.open("masks/a.tif") as made, rasterio.open("src/images/a.tif") as given:

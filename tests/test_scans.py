@@ -193,11 +193,13 @@ def test_a_fourth_band_is_alpha_only_if_the_file_says_so():
     bands = values(4, 24, 32, low=10, high=150, dtype=np.uint8)
     raster("src/infrared.tif", bands, photometric="minisblack")
     raster("src/alpha.tif", bands, photometric="rgb", alpha="yes")
+    raster("src/rgbn.tif", bands, photometric="rgb")
     generator(channels=(4, 4), levels=((0.0,) * 4, (200.0,) * 4), shift=0.1)
     assert "3 bands, and the network takes 4" in records(translate("--json", status=1))[0]["error"]
     assert np.array_equal(bands_in("out/infrared.tif"), bands + 10)
     generator(channels=(3, 3), shift=20 / 255)
     assert "4 bands" in records(translate("--json", "--precision", "float32", out="colour", status=1))[1]["error"]
+    assert np.array_equal(bands_in("colour/rgbn.tif"), [*bands[:3] + 10, bands[3]])
     with rasterio.open("colour/alpha.tif") as file:
         assert np.array_equal(file.read(), [*bands[:3] + 10, bands[3]]) and file.colorinterp[3] == ColorInterp.alpha
 

@@ -5,16 +5,18 @@ import functools
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from cyca.data.layout import Layout, Sample
+from cyca.data.mask_files import decode_mask
 from cyca.errors import CycaError
 from cyca.io import scans
 from cyca.io.formats import held
 from cyca.io.formats.image import as_labels
 from cyca.io.held_files import HeldFile, Spool
+from cyca.io.images import Image, read_file
 from cyca.io.scans.base import WHOLE, Scan, Window
 from cyca.runtime.progress import progress
 from cyca.runtime.threads import in_threads
@@ -57,71 +59,61 @@ def _parts(spool: Spool, sample: Sample) -> tuple[list[Sample], Any] | CycaError
             if scan.count == 1 and not scan.is_windowed:
                 return [sample], scan.place
             with _mask_of(sample, scan) as mask:
-                parts = _tiles(sample, scan, mask) if scan.is_windowed else _slices(sample, scan, mask, spool)
+                parts = (_tiles if scan.is_windowed else _slices)(sample, scan, mask, spool)
                 return list(parts), scan.place
     except CycaError as error:
         return error
 
 
 @contextlib.contextmanager
-def _mask_of(sample: Sample, scan: Scan) -> Iterator[Scan | None]:
+def _mask_of(sample: Sample, scan: Scan) -> Iterator[Callable[[int, Window], Image] | None]:
+    """What reads a part of it."""
     if sample.mask is None:
         yield None
-        return
-    if (kind := scans.format_of(sample.mask)) is None:
-        raise CycaError(f"its mask {sample.mask} is a plain picture. Save it as a volume or raster like this one.")
-    with scans.open_scan(sample.mask, kind, as_stored=True) as mask:
-        if (mask.count, mask.size) != (scan.count, scan.size):
-            sizes = ("x".join(map(str, (*one.size[::-1], one.count))) for one in (scan, mask))
-            raise CycaError(
-                "it is {}, and its mask {} is {}. Give them one grid.".format(next(sizes), sample.mask, *sizes)
-            )
-        yield mask
+    elif kind := scans.format_of(sample.mask):
+        with scans.open_scan(sample.mask, kind, as_stored=True) as mask:
+            _check_grids(scan, sample.mask, mask.count, mask.size)
+            yield lambda index, window: as_labels(mask.image_of(mask.read(index, window)))
+    else:
+        picture = decode_mask(read_file(sample.mask))
+        _check_grids(scan, sample.mask, 1, picture.pixels.shape[:2])
+        yield lambda index, window: Image(picture.pixels[window], palette=picture.palette)
 
 
-def _content(scan: Scan, index: int, window: Window, is_mask: bool) -> bytes:
-    image = scan.image_of(scan.read(index, window))
-    return held.write(as_labels(image) if is_mask else image)
+def _check_grids(scan: Scan, mask: str, count: int, size: tuple[int, ...]) -> None:
+    if (count, size) != (scan.count, scan.size):
+        own, other = (
+            f"{width}x{height}x{slices}" for slices, (height, width) in ((scan.count, scan.size), (count, size))
+        )
+        raise CycaError(f"it is {own}, and its mask {mask} is {other}. Give them one grid.")
 
 
-def _named(sample: Sample, mark: str, image: Any, mask: Any) -> Sample:
-    """`image` and `mask` make a held file of a name."""
-    return replace(
-        sample,
-        path=image(sample.path + mark),
-        relative=sample.relative + mark,
-        mask=sample.mask and mask(sample.mask + mark),
-    )
+def _part(sample: Sample, image: HeldFile, labels: Image | None, spool: Spool) -> Sample:
+    mark = image.removeprefix(sample.path)
+    mask = labels and spool.hold(f"{sample.mask}{mark}", held.write(labels))
+    return replace(sample, path=image, relative=sample.relative + mark, mask=mask)
 
 
 def _slices(sample: Sample, scan: Scan, mask: Any, spool: Spool) -> Iterator[Sample]:
     """They are unpacked once, since a compressed volume can only be read whole."""
     for index in range(scan.count):
-        image, labels = (
-            lambda name, one=one, index=index: spool.hold(name, _content(one, index, WHOLE, one is mask))
-            for one in (scan, mask)
-        )
-        yield _named(sample, f"@{index}", image, labels)
+        image = spool.hold(f"{sample.path}@{index}", held.write(scan.image_of(scan.read(index))))
+        yield _part(sample, image, mask and mask(index, WHOLE), spool)
 
 
-def _tiles(sample: Sample, scan: Scan, mask: Any) -> Iterator[Sample]:
+def _tiles(sample: Sample, scan: Scan, mask: Any, spool: Spool) -> Iterator[Sample]:
     """They are read when they are needed. Those at the edges overlap their neighbours, so that all have one size."""
-    sides = [min(TILE, side) for side in scan.size]
     for ends in scan.windows(TILE):
-        rows, columns = window = tuple(slice(end.stop - side, end.stop) for end, side in zip(ends, sides, strict=True))
+        rows, columns = (slice(max(end.stop - TILE, 0), end.stop) for end in ends)
         if (gaps := scan.read(0, (rows, columns)).gaps) is None or gaps.all(2).mean() <= 1 - LEAST_DATA:
-            image, labels = (
-                functools.partial(
-                    HeldFile, read=functools.partial(_tile, path, one and one.format, window, one is mask)
-                )
-                for path, one in ((sample.path, scan), (sample.mask, mask))
-            )
-            yield _named(sample, f"@{columns.start},{rows.start}", image, labels)
+            read = functools.partial(_tile, sample.path, scan.format, (rows, columns))
+            image = HeldFile(f"{sample.path}@{columns.start},{rows.start}", read)
+            yield _part(sample, image, mask and mask(0, (rows, columns)), spool)
 
 
-def _tile(path: Any, kind: Any, window: Any, is_mask: bool) -> bytes:
-    with scans.open_scan(path, kind, is_mask) as scan:
-        return _content(scan, 0, window, is_mask)
+def _tile(path: str, kind: str, window: Window) -> bytes:
+    with scans.open_scan(path, kind) as scan:
+        return held.write(scan.image_of(scan.read(0, window)))
 
 
 def _sheets(places: Sequence[tuple[Any, str, tuple[float, ...]]]) -> dict[Any, str]:

@@ -78,7 +78,8 @@ def writing(write: Callable[[str], object]) -> Callable[[str], None]:
 def holds(storage: Storage, levels: AnyRange) -> bool:
     """Whether a type is wide and fine enough for a range."""
     low, span = ends(levels)
-    first, last = np.sort([(one - storage.intercept) / storage.slope for one in (low, low + span)], 0)
+    slope, intercept = (np.resize(one, len(low)) for one in (storage.slope, storage.intercept))
+    first, last = np.sort([(one - intercept) / slope for one in (low, low + span)], 0)
     (least, most), slack = storage.limits, (last - first) / 100
     fits = bool((first + slack >= least).all() and (last - slack <= most).all())
     return fits and (storage.dtype.kind == "f" or bool((last - first).max() >= LEAST_LEVELS))
@@ -97,12 +98,13 @@ class Storing:
             change = np.pad(change, [(0, 0), (0, 0), (0, extra)])
         if self.storage:
             return self.replaced(plane, plane.storage.values(plane.stored) + change)
+        change = change if plane.gaps is None else np.where(plane.gaps, 0, change)
         steps = change / np.float32(plane.storage.slope)
         wide = np.result_type(plane.stored.dtype, np.float32)
         stored = self._fitted(
             plane.stored.astype(wide) + (steps if plane.stored.dtype.kind == "f" else np.rint(steps)), plane.storage
         )
-        np.copyto(stored, plane.stored, where=change == 0 if plane.gaps is None else plane.gaps | (change == 0))
+        np.copyto(stored, plane.stored, where=change == 0)
         return stored
 
     def replaced(self, plane: Plane, values: np.ndarray) -> np.ndarray:

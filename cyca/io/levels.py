@@ -29,9 +29,10 @@ def bands_of(levels: AnyRange | None) -> int | None:
     return None if count in (1, 3) else count
 
 
-def ends(levels: AnyRange) -> tuple[np.ndarray, np.ndarray]:
-    """The lows and the spans, to broadcast over a last axis."""
+def ends(levels: AnyRange, bands: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """The lows and the spans, to broadcast over a last axis. Colours' ranges are averaged for one of 1 `bands`."""
     low, high = (np.atleast_1d(np.array(part, np.float64)) for part in levels)
+    low, high = (low.mean(keepdims=True), high.mean(keepdims=True)) if bands == 1 else (low, high)
     return low.astype(np.float32), (high - low).astype(np.float32)
 
 
@@ -112,9 +113,7 @@ def for_network(image: Image, levels: AnyRange | None) -> np.ndarray:
             "its values have no fixed black and white, and the network was made for 8-bit pictures. "
             f"Say which they are, as in --range={shown(learnt_range([some_values(image)[:, :count]]))}."
         )
-    low, span = ends(levels)
-    if len(low) not in (1, count):  # a grey scan for a network of colours, or the reverse
-        low, span = low.mean(), span.mean()
+    low, span = ends(levels, count)
     return (pixels.astype(np.float32, copy=False) - low) / span
 
 

@@ -91,6 +91,13 @@ def transforms_for(context: ModelContext, leaves_out: tuple[str, ...] = ()) -> l
     return run.once("augmentations", check)
 
 
+def _hold_most(groups: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:
+    """For each image, whether its group has over half of its class, which training cannot spare."""
+    _, pairs, together = torch.stack([groups, classes]).unique(dim=1, return_inverse=True, return_counts=True)
+    _, kinds, totals = classes.unique(return_inverse=True, return_counts=True)
+    return 2 * together[pairs] > totals[kinds]
+
+
 def hold_out(images: Dataset, seed: int, most: int, fine_tunes: bool) -> tuple[Dataset, Dataset]:
     """Every twentieth image of each class, so that a small class keeps all of its own. Copies go with their image.
 
@@ -99,19 +106,23 @@ def hold_out(images: Dataset, seed: int, most: int, fine_tunes: bool) -> tuple[D
     firsts: dict[str, int] = {}
     plainest = sorted(range(len(images)), key=lambda index: len(images.samples[index].relative))
     groups = torch.empty(len(images), dtype=torch.int64)
-    groups[plainest] = torch.tensor(
-        [
-            firsts.setdefault(images.samples[index].volume or original_of(images.samples[index]), index)
-            for index in plainest
-        ]
+    volumes: dict[str, str] = {}  # a copy of a slice belongs to its original's volume
+    keys = (
+        volumes.setdefault(name := original_of(one), one.volume or name)
+        for one in map(images.samples.__getitem__, plainest)
+    )
+    groups[plainest] = torch.tensor([firsts.setdefault(key, index) for key, index in zip(keys, plainest, strict=True)])
+    is_slice, classes = (
+        torch.tensor([bool(sample.volume) for sample in images.samples]),
+        images.classes_of(torch.arange(len(images))),
     )
     order = torch.randperm(len(images), generator=torch.Generator().manual_seed(seed_of(seed, "held out")))
-    order = order[groups[order] == order]
+    order = order[(groups[order] == order) & ~torch.isin(order, groups[is_slice & _hold_most(groups, classes)])]
     turns = turn_in_class(images.classes_of(order))
     held = turns % ONE_IN == ONE_IN - 1
     if fine_tunes and held.sum() < FEW_HELD_OUT:
         held, most = turns % ONE_IN_FEW == 1, min(most, FEW_HELD_OUT)
     chosen = order[held & (held.cumsum(0) <= most)]
     is_held = torch.isin(groups, chosen)
-    slices = torch.tensor([bool(sample.volume) for sample in images.samples]).index_fill(0, chosen, False) & is_held
+    slices = is_slice.index_fill(0, chosen, False) & is_held
     return images.part((~is_held).nonzero()[:, 0]), images.part(torch.cat([chosen, slices.nonzero()[:, 0]]))

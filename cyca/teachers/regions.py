@@ -81,10 +81,13 @@ class Regions:
         """Probabilities to judge models by. Then those to teach: cleaned in patches, and the model's own elsewhere."""
         shares, size = self._corrected(frame.shares.float()), frame.shares.shape[2:]
         cleaned = self._cleaned(shares, self._projected(frame.features), _colours(frame))
+        judged = torch.lerp(cleaned, shares, OWN_SHARE)
+        if not self.is_needed:
+            return judged, shares
         changed = (cleaned.max(1, True).indices != shares.max(1, True).indices).float()
         changed = F.avg_pool2d(pooled(changed, [3 * side for side in frame.features.shape[2:]]), 3, 1, 1)
-        trust = ((F.max_pool2d(changed, 3, 1, 1) - SLIVER) / (PATCH - SLIVER)).clamp(0, 1) * self.is_needed
-        return torch.lerp(cleaned, shares, OWN_SHARE), torch.lerp(shares, cleaned, resized(trust, size))
+        trust = ((F.max_pool2d(changed, 3, 1, 1) - SLIVER) / (PATCH - SLIVER)).clamp(0, 1)
+        return judged, torch.lerp(shares, cleaned, resized(trust, size))
 
     def _corrected(self, shares: Tensor) -> Tensor:
         return (self._corrections.T @ shares.flatten(2)).view(shares.shape)

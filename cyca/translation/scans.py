@@ -28,6 +28,7 @@ from cyca.translation.opening import AnyTranslator
 from cyca.translation.runtime.fused import RunningNorms
 
 log = logging.getLogger(__name__)
+BYTES = 0, 255
 TOP = 65_535  # a network is given a range in so many steps
 SAMPLED_SLICES, SAMPLED_PIXELS, PATCH = 8, 2**20, 256
 MARGIN, WINDOW, WINDOW_VALUES = 128, 1024, 100  # a generator with more values a pixel gets windows of half the side
@@ -44,12 +45,10 @@ def translated(
     precision = translator.choose(translator.precisions_for(steps))
     by_band = translator.channels == 1
     parts = [np.ascontiguousarray(part) for part in np.dsplit(steps, steps.shape[2] if by_band else 1)]
-    made = torch.cat(
-        [translator(torch.from_numpy(one)[None], precision, norms=norms).cpu() for one in parts], 3
-    ).float()
+    results = [translator(torch.from_numpy(one)[None], precision, norms=norms).cpu().float() for one in parts]
     if {translator.channels, translator.out_channels} <= {1, 3}:  # a scan keeps its bands
-        made = with_channels(made.unflatten(3, (len(parts), -1)).flatten(2, 3), parts[0].shape[2]).round()
-        made = made.reshape(1, *steps.shape)
+        results = [with_channels(one, parts[0].shape[2]).round() for one in results]
+    made = torch.cat(results, 3)
     if made.shape[3] != steps.shape[2]:
         return unit, made[0].numpy() / top
     return unit, unit + (made[0].numpy() - steps) / top
@@ -79,23 +78,24 @@ class ScanTranslating:
                 levels, norms = self._of_series(os.path.dirname(path), scan.series, scan.size, scan.bands)
             else:
                 levels, norms = self._statistics(scan, example)
-            out_levels = self.intensities.output_range if example.is_measured else None
-            result = self._result(job, scan, first, levels, out_levels or levels)
+            out_levels = levels and (self.intensities.output_range or levels)
+            result = self._result(job, scan, first, levels, out_levels)
             storing, is_wide = Storing(result.storage), self.translator.values_per_pixel > WINDOW_VALUES
 
             def work(index: int, plane: Plane) -> np.ndarray:
                 if plane.gaps is not None and plane.gaps.all():
                     return storing.replaced(plane, np.zeros((*plane.stored.shape[:2], result.bands), np.float32))
-                image = scan.image_of(plane)
-                given, made = translated(self.translator, image, levels, norms)
-                (low, span), (out_low, out_span) = (ends(one or (0, 255)) for one in (levels, out_levels or levels))
+                given, made = translated(self.translator, scan.image_of(plane), levels, norms)
+                (low, span), (out_low, out_span) = (
+                    ends(levels or BYTES, given.shape[2]),
+                    ends(out_levels or BYTES, made.shape[2]),
+                )
                 if made.shape != given.shape:
                     return storing.replaced(plane, made * out_span + out_low)
                 change = (made - given) * out_span
-                return storing.changed(
-                    plane,
-                    change if out_levels in (None, levels) else change + given * (out_span - span) + (out_low - low),
-                )
+                if out_levels != levels:
+                    change += given * (out_span - span) + (out_low - low)
+                return storing.changed(plane, change)
 
             pieces = pieces_of(scan, work, WINDOW // (1 + is_wide), MARGIN)
             self.publish(job, digest, writing(lambda out: scan.write(out, pieces, result)))
@@ -153,7 +153,7 @@ class ScanTranslating:
             if self.translator.channels == 1
             else min(self.translator.channels, first.pixels.shape[2])
         )
-        if not first.is_measured:
+        if first.pixels.dtype == np.uint8 and count in (1, 3):
             levels = None
         elif levels is None:
             levels = learnt_range([some_values(image)[:, :count] for image in images])
