@@ -137,7 +137,7 @@ _GENERATORS = GeneratorDefaults(
 # Classes hold the content in place, so change may come cheap.
 _REDRAWING = GeneratorDefaults(
     {"steps": 4000, "muon": 0.4},
-    with_classes={"steps": 1500, "change": 0.02, "content": 0.25, "identity": 0, "semantic": 0},
+    with_classes={"steps": 2000, "change": 0.03},
 )
 _REDRAW = Recipe(
     TrainLabeler(),
