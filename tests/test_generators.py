@@ -127,7 +127,7 @@ def test_two_generators_in_one_file_need_a_key(network):
         (lambda w: {name: t for name, t in w.items() if name != "model.7.bias"}, "model.7.bias is missing"),
         (lambda w: w | {"model.30.weight": torch.ones(2, 2, 1, 1)}, "model.30.weight is unexpected"),
         (lambda w: w | {"model.4.weight": w["model.4.weight"] * torch.nan}, "NaN"),
-        (lambda w: foreign.resnet(channels=(4, 3)).state_dict(), "in_channels 4"),
+        (lambda w: foreign.resnet(channels=(300, 3)).state_dict(), "in_channels 300"),
         (lambda w: torch.nn.Sequential(), "container.Sequential"),
         (lambda w: [1, 2], "no named tensors"),
     ],

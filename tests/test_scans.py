@@ -100,6 +100,10 @@ def test_nibabels_samples_come_back_exactly():
     copy(VOLUMES, "anatomical.nii", "functional.nii", "example_nifti2.nii.gz", "standard.nii.gz")
     nifti("src/scaled.nii.gz", values(24, 32, 3), scaling=(0.37, -5))
     nifti("src/flat.nii", np.where(values(24, 32) > 700, np.nan, values(24, 32, dtype=float) / 7))
+    generator(shift=0.1)
+    before = snapshot("src")
+    translate(out="changed")
+    assert snapshot("src") == before
     generator()
     translate()
     for name in files("src"):

@@ -96,7 +96,8 @@ def test_inverting_is_right_where_the_domains_differ_so():
     dark_marks = torch.where(torch.rand(8, 1, 16, 16) < 0.15, -1.0, 1.0)
     assert fault_of(dark_marks, -dark_marks, -dark_marks.flip(0))[0] is None
     noise = torch.rand(8, 3, 16, 16) * 2 - 1
-    assert fault_of(noise, -noise, -noise)[0] is None and fault_of(noise, -noise, noise.flip(0))[0] == "inverted"
+    assert fault_of(noise, -noise, -noise, is_paired=True)[0] is None
+    assert fault_of(noise, -noise, noise.flip(0), is_paired=True)[0] == fault_of(noise, -noise, -noise)[0] == "inverted"
 
 
 def test_stopping_leaves_generators_and_a_rerun_ends_as_an_unbroken_one(monkeypatch):

@@ -155,6 +155,8 @@ class ScanTranslating:
         )
         if first.pixels.dtype == np.uint8 and count in (1, 3):
             levels = None
+        elif levels is None and first.pixels.dtype == np.uint8:
+            levels = for_bands(BYTES, count)
         elif levels is None:
             levels = learnt_range([some_values(image)[:, :count] for image in images])
             self._say(

@@ -196,13 +196,19 @@ class ArrayScan(Scan):
         stored = self.axes.planes(self.array)[np.unravel_index(index, self._leading) if self._leading else ()]
         return Plane(stored[window], self.storage_at(index), None)
 
+    def _room_for(self, shape: list[int], dtype: np.dtype) -> np.ndarray:
+        """A slice is not read again once its result is there, so the results can take its place."""
+        if self.array.flags.writeable and (list(self.shape), self.array.dtype) == (shape, dtype):
+            return self.array
+        return np.empty_like(self.array, dtype, subok=False, shape=shape)
+
     def gathered(self, pieces: Iterable[Piece], bands: int | None) -> np.ndarray:
         """In the file's own order of axes. With no `bands`, it is a mask, and lacks that axis."""
         shape, out = list(self.shape), None
         if self.axes.bands is not None:
             shape[self.axes.bands] = bands or 1
         for index, window, stored in pieces:
-            out = np.empty(shape, stored.dtype, "F" if self.format == "nifti" else "C") if out is None else out
+            out = self._room_for(shape, stored.dtype) if out is None else out
             self.axes.planes(out)[np.unravel_index(index, self._leading) if self._leading else ()][window] = stored
         assert out is not None
         return out if bands or self.axes.bands is None else out.squeeze(self.axes.bands)

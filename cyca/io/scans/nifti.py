@@ -39,7 +39,7 @@ class Reader(ArrayScan):
         return Axes(rows, columns, len(shape) - 1 if len(shape) > 3 and shape[-1] <= MOST_BANDS else None, flipped)
 
     def load(self) -> np.ndarray:
-        return np.asarray(self._image.dataobj.get_unscaled())
+        return np.asarray(self._image.dataobj.get_unscaled())  # if it is mapped, then to be copied on writing
 
     def storage_at(self, index: int) -> Storage:
         return Storage(self.array.dtype, self._image.dataobj.slope, self._image.dataobj.inter)
