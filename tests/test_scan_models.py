@@ -155,6 +155,27 @@ def test_a_large_raster_is_learnt_in_tiles_and_gets_a_mask_on_its_grid(monkeypat
     assert np.sum(report("eval", "--ckpt", "m.safetensors", "--src", "src")["confusion"]) < 20 * 32 * 32
 
 
+def test_adapting_reports_on_any_bands():
+    fields("classes", 2)
+    for index in range(2):
+        raster(f"src/images/{index}.tif", bands := values(7, 32, 32, seed=index))
+        raster(f"src/masks/{index}.tif", (bands[:1] > 500).astype(np.uint8))
+    config = write("c.toml", 'augmentations = ["colour"]\nbatch_size = 2\nguard = false')
+    for src in "src", "classes":
+        options = "--arch", "compact", "--steps", 3, "--config", config
+        summary = report("adapt", "--src", src, "--tgt", src, "--out", f"{src}.safetensors", *options)
+        assert "data:image/" in Path(summary["report"]).read_text()
+
+
+def test_grey_scans_can_be_redrawn(backbones, monkeypatch):
+    monkeypatch.setattr("cyca.translation.monitor.fault_of", lambda *_: (None, "is not judged"))
+    nifti("src/a.nii", values(2, 66, 66).T, np.eye(4))
+    options = "--arch", "redraw", "--steps", 1, "--config", write("c.toml", "batch_size = 1\ncrop = 32")
+    cyca("train", "translator", "--src", "src", "--tgt", "src", "--out", "g", *options)
+    cyca("translate", "--src", "src", "--ckpt", "g/g_st.safetensors", "--out", "out")
+    assert nibabel.load("out/a.nii").shape == (66, 66, 2)
+
+
 def test_a_volume_or_a_sheet_of_tiles_is_never_on_both_sides_of_a_split():
     for index in range(10):
         nifti(f"src/v{index}.nii", values(8, 8, 3, seed=index), np.eye(4))

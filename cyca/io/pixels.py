@@ -74,6 +74,14 @@ def with_channels(x: Tensor, channels: int) -> Tensor:
     return x.expand(-1, -1, -1, 3) if channels == 3 else _luma(x)
 
 
+def as_picture(x: Tensor) -> Tensor:
+    """HWC bands, as uint8 or in 0..1, in 8-bit grey or colour."""
+    if x.dtype == torch.uint8 and x.shape[-1] in (1, 3):
+        return x
+    x = x / 255 if x.dtype == torch.uint8 else x.float()
+    return ((x if x.shape[-1] == 1 else with_channels(x[None], 3)[0]).clamp(0, 1) * 255).byte()
+
+
 def resize_image(x: Tensor, channels: int, size: Sequence[int]) -> Tensor:
     """NCHW floats as grey or colour, at a size."""
     x = with_channels(x.permute(0, 2, 3, 1), channels).permute(0, 3, 1, 2)

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from cyca.io.images import Image, encode
+from cyca.io.pixels import as_picture
 
 SOURCE_COLOUR, TARGET_COLOUR = "#2a78d6", "#eb6834"
 
@@ -61,7 +62,7 @@ def _chart(figure: Figure) -> str:
 
 def inline_image(x: Tensor) -> str:
     """A CHW image, as uint8 or in 0..1."""
-    pixels = (x if x.dtype == torch.uint8 else (x.float().clamp(0, 1) * 255).byte()).permute(1, 2, 0)
+    pixels = as_picture(x.permute(1, 2, 0))
     kind = "png" if pixels.numel() < 20_000 else "jpeg"
     return _inline(encode(Image(pixels.contiguous().cpu().numpy()), kind), kind)
 

@@ -13,7 +13,7 @@ from cyca.engine.run import Run
 from cyca.engine.state import Position
 from cyca.io.files import write_whole
 from cyca.io.levels import AnyRange, is_per_band, whole_range
-from cyca.io.pixels import pad_for
+from cyca.io.pixels import pad_for, with_channels
 from cyca.models.checkpoints.format import GeneratorCard, Intensities, pack
 from cyca.models.generators import Generator, GeneratorShape
 from cyca.models.labeler import Labeler
@@ -125,6 +125,7 @@ class Monitor:
 
 @torch.no_grad()
 def translated(generator: Generator, x: Tensor) -> Tensor:
-    padded = pad_for(x.permute(0, 2, 3, 1), generator.multiple, generator.smallest).permute(0, 3, 1, 2)
+    seen = with_channels(x.permute(0, 2, 3, 1), generator.shape.in_channels)  # `redraw` takes grey as colour
+    padded = pad_for(seen, generator.multiple, generator.smallest).permute(0, 3, 1, 2)
     parts = padded.split(max(2**18 // padded[0, 0].numel(), 1))
     return torch.cat([generator(part) for part in parts])[..., : x.shape[2], : x.shape[3]]

@@ -17,7 +17,7 @@ from cyca.inference.scan_jobs import pieces_of, writing
 from cyca.io import scans
 from cyca.io.files import digest_of_bytes, digest_of_file
 from cyca.io.images import Image, decode, encode, read_input, suffix_of
-from cyca.io.pixels import levels_of, with_channels
+from cyca.io.pixels import as_picture, levels_of
 from cyca.io.scans.base import Plane
 from cyca.models.checkpoints.format import SegmenterCard, StoredValues
 from cyca.tasks.segmentation.mask_values import encode_mask
@@ -63,7 +63,7 @@ class MaskWriting:
             if pixels.dtype != np.uint8:
                 x = torch.from_numpy(pixels)
                 low, high = levels_of(x.dtype, self.card.preprocessing.input_range)
-                pixels = (with_channels((x[None].float() - low) / (high - low), 3)[0].clamp(0, 1) * 255).byte().numpy()
+                pixels = as_picture((x.float() - low) / (high - low)).numpy()
             self.publish(other, digest, encode(Image(overlaid(pixels, mask, self.card.colours)), "jpeg"))
 
     def on_scan(self, job: Job, kind: str) -> Record:

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from cyca.data.dataset import as_unit
 from cyca.engine.loaders import Loader
 from cyca.engine.objective import confusion_matrix
-from cyca.io.pixels import resize_labels
+from cyca.io.pixels import as_picture, resize_labels
 from cyca.models.base import TaskModel
 from cyca.models.decoder import resized
 from cyca.reports.page import Section, inline_image
@@ -37,7 +37,7 @@ class Onlooker(Referee):
         indices, images = target.members[decision.positions[rows]], []
         for row, frame, index in zip(rows.tolist(), target.images.take(indices)[0], indices.tolist(), strict=True):
             images.append((inline_image(frame), "", target.images.sample_at(index).relative))
-            pixels = (as_unit(frame) * 255).byte().permute(1, 2, 0).numpy()
+            pixels = as_picture(frame.permute(1, 2, 0)).numpy()
             for when, side in decision.sides.items():
                 assert side.predictions is not None
                 mask = resize_labels(side.predictions[row, None], frame.shape[1:])[0].numpy()
