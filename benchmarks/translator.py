@@ -60,7 +60,9 @@ def colour_matched_distance() -> float:
 def streets(part: str) -> None:
     out, judges = work / part, args.segmenters or [work / f"camvid-{index}.safetensors" for index in range(2)]
     src = carla if part == "masks" else carla / "images"
-    summary = summary_of("train", "translator", "--src", src, "--tgt", camvid / "images", "--out", out)
+    summary = summary_of(
+        "train", "translator", "--src", src, "--tgt", camvid / "images", "--out", out, "--arch", "light"
+    )
     for judge, arch in zip(judges, (None, "resnet18"), strict=True):
         if not judge.exists():
             cyca.train_model(camvid, judge, arch=arch)

@@ -90,7 +90,7 @@ def _check_grids(scan: Scan, mask: str, count: int, size: tuple[int, ...]) -> No
 
 def _part(sample: Sample, image: HeldFile, labels: Image | None, spool: Spool) -> Sample:
     mark = image.removeprefix(sample.path)
-    mask = labels and spool.hold(f"{sample.mask}{mark}", held.write(labels))
+    mask = None if labels is None else spool.hold(f"{sample.mask}{mark}", held.write(labels))
     return replace(sample, path=image, relative=sample.relative + mark, mask=mask)
 
 

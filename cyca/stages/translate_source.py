@@ -40,7 +40,9 @@ class TrainTranslator(Stage[ModelContext]):
         """The paper's generator needs days before it helps a segmenter of photos. The default one redraws by class."""
         request, preprocessing = context.request, context.checkpoint.card.preprocessing
         are_photos = preprocessing.input_range is None and min(preprocessing.size) >= LEAST_REDRAWN_SIDE
-        redraws = context.model.is_dense and are_photos and suits_redraw(request, request.config.translator)
+        # A frozen backbone cannot learn to overlook what redrawing gets wrong, and loses by it.
+        learns_anew = context.model.is_dense and not context.model.frozen_macs
+        redraws = learns_anew and are_photos and suits_redraw(request, request.config.translator)
         return "default" if redraws and context.run.began_with(BY_CLASS) else self.recipe
 
     def run(self, context: ModelContext) -> None:
