@@ -150,7 +150,7 @@ def bands() -> None:
             )
         scores = []
         for pretrained in "true", "false":
-            (config := work / "c.toml").write_text(f"pretrained = {pretrained}")
+            (config := work / "c.toml").write_text(f"pretrained = {pretrained}\nguard = false")
             model, options = work / f"{count}-{pretrained}.safetensors", ("--arch", "resnet18", "--config", config)
             summary_of("train", "model", "--src", work / str(count), "--out", model, "--time", args.time, *options)
             scores.append(f"{100 * cyca.evaluate(model, work / str(count))['accuracy']:.1f}")
