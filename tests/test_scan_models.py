@@ -194,10 +194,12 @@ def test_a_volume_or_a_sheet_of_tiles_is_never_on_both_sides_of_a_split():
     assert {name[0] for _, held in pairs for name in origins(held)} == set("vst")
 
 
-def test_a_mask_on_another_grid_is_refused_and_a_scan_needs_a_range_for_a_photo_model():
+def test_a_mask_on_another_grid_is_refused():
     organs(count=2)
     nifti("src/labelsTr/case_001.nii.gz", organ(1, slices=3)[1])
     assert "Give them one grid" in cyca("train", "model", "--src", "src", "--out", "m.safetensors", status=1).stderr
+    nifti("src/labelsTr/case_000.nii.gz", organ(0)[1], np.eye(4))
+    assert "lies another way" in json.dumps(report("info", "src", status=1)["problems"])
     assert "one grid" in json.dumps(report("info", "src", status=1)["problems"])
 
 

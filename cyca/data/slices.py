@@ -72,6 +72,10 @@ def _mask_of(sample: Sample, scan: Scan) -> Iterator[Callable[[int, Window], Ima
         yield None
     elif kind := scans.format_of(sample.mask):
         with scans.open_scan(sample.mask, kind, as_stored=True) as mask:
+            if mask.directions != scan.directions:  # either the array or the affine may be the one to trust
+                raise CycaError(
+                    f"its mask {sample.mask} lies another way. Save it with this volume's affine and format."
+                )
             _check_grids(scan, sample.mask, mask.count, mask.size)
             yield lambda index, window: as_labels(mask.image_of(mask.read(index, window)))
     else:

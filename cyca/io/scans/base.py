@@ -73,6 +73,7 @@ class Scan(ABC):
     palette: np.ndarray | None = None
     series: str | None = None  # what the files of one volume share. It names no patient.
     place: tuple[str, tuple[float, ...]] | None = None  # a raster's grid, and its bounds in pixels of that
+    directions: tuple | None = None  # in which its axes run through the body
     mask_suffix: str | None = None  # where its masks are not in its own format
 
     def __enter__(self) -> Self:

@@ -27,7 +27,8 @@ class Reader(ArrayScan):
         shape = self._image.shape
         if len(shape) < 2:
             raise unreadable(f"it is an array of shape {shape}", "Save an image or a volume")
-        self.lay_out(shape, self._axes(shape))
+        self.lay_out(shape, axes := self._axes(shape))
+        self.directions = axes.rows, axes.columns, *nibabel.aff2axcodes(self._image.affine)
 
     def _axes(self, shape: tuple[int, ...]) -> Axes:
         """Slices lie as they were acquired, and are shown as DICOM shows them, whatever the order in the file."""
