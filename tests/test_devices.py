@@ -26,7 +26,7 @@ from cyca.methods.supervised import Supervised
 SCENES = "--src scenes --tgt hazy --out work/m.safetensors --steps 10 --config"
 ONE_WAY = "train translator --src large --out work/out --steps 4 --config one.toml"
 # The longer commands leave one kind of GPU, or both, to a release.
-SLOW = {(name, "cuda") for name in ("augment mada", "cut", "copy")}
+SLOW = {("redraw", "cuda")} | {(name, "cuda") for name in ("augment mada", "cut", "copy")}
 SLOW |= {(name, "mps") for name in ("redraw", "cut", "copy", "cycada", "segmenter", "teachers", "backbone", "mada")}
 COMMANDS = {name: command.replace(" --device cpu", "") for name, command in JOBS.items() if name != "export"} | {
     "translate in tiles": "translate --src scenes/images --ckpt g.pth --tile 32 --out work/out --labeler m.safetensors",

@@ -177,7 +177,10 @@ def test_devices_gives_one_message_and_its_status():
     assert process.communicate(timeout=120)[1].count("--arch") == 1 and process.returncode == 2
 
 
-@pytest.mark.parametrize(("victim", "status", "said"), [("worker", 1, "SIGKILL"), ("parent", 130, "Interrupted")])
+@pytest.mark.parametrize(
+    ("victim", "status", "said"),
+    [("worker", 1, "SIGKILL"), pytest.param("parent", 130, "Interrupted", marks=pytest.mark.slow)],
+)
 def test_devices_leaves_no_process_behind(victim, status, said):
     process = spawn(*JOBS["train model"].replace("12", "1000000").split(), "--devices", 2, text=True)
     while process.poll() is None and not Path("work/m.safetensors.run/log.jsonl").exists():

@@ -60,6 +60,7 @@ def test_photos_with_masks_are_redrawn_unless_the_settings_are_another_methods()
     assert "light" in report(*command, "src", "--config", write("c.toml", "cycle = 3"))["network"]
 
 
+@pytest.mark.slow
 def test_cycada_redraws_for_a_segmenter_of_photos(backbones, monkeypatch):
     monkeypatch.setattr(monitor, "fault_of", lambda *_: (None, "is not judged"))
     scenes("src", 2, (112, 120)), scenes("tgt", 2, (112, 120), shifted=True)

@@ -139,6 +139,7 @@ def test_a_translator_learns_between_sensors_and_its_graph_agrees():
     assert np.allclose(made, bands_in("out/0.tif"), rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_large_raster_is_learnt_in_tiles_and_gets_a_mask_on_its_grid(monkeypatch):
     monkeypatch.setattr("cyca.io.scans.geotiff.WHOLE_PIXELS", 5000)
     monkeypatch.setattr("cyca.data.slices.TILE", 32)
